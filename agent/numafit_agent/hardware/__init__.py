@@ -1,0 +1,1 @@
+"""Hardware readers, one per source, all under a configurable root."""

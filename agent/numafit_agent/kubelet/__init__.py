@@ -1,0 +1,1 @@
+"""Readers of the kubelet's state: PodResources, checkpoints and configuration."""

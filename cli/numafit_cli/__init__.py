@@ -1,0 +1,1 @@
+"""The `numafit` command. Each part is imported only by the command that needs it."""

@@ -1,0 +1,1 @@
+"""Real Kubernetes programs on made-up machines, for the demo, tests and benchmarks."""

@@ -1,0 +1,1 @@
+"""A thin list, watch and write client for the Kubernetes API."""

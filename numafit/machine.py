@@ -1,0 +1,107 @@
+"""A machine's hardware, as read from its kernel. `None` always means unknown, never zero."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Cpu(Struct, frozen=True):
+    """One online hardware thread."""
+
+    id: int
+    numa: int | None
+    socket: int | None
+    core: int
+    """The lowest online CPU id of its core, which is how the kubelet names a core."""
+    l3: int | None = None
+    """The kernel's id of its L3 cache or, where there is none, the lowest CPU id that shares it."""
+
+
+class NumaNode(Struct, frozen=True):
+    id: int
+    cpus: tuple[int, ...]
+    memory_bytes: int | None
+    """MemTotal, hugepages included."""
+    hugepages: Mapping[int, int] = {}
+    """Page size in bytes -> number of pages."""
+    distances: Mapping[int, int] = {}
+
+
+class PciFunction(Struct, frozen=True):
+    address: str
+    numa: int | None = None
+    path: tuple[str, ...] = ()
+    """What lies above it: the root complex (`pci0000:00`), then each bridge's address. Empty if unknown."""
+    vendor: str | None = None
+    """Four lower-case hex digits, as is `device`."""
+    device: str | None = None
+    pci_class: str | None = None
+    """Six lower-case hex digits."""
+    driver: str | None = None
+    physical_function: str | None = None
+    """For an SR-IOV virtual function, the address of its parent."""
+    vf_index: int | None = None
+
+
+class RdmaPort(Struct, frozen=True):
+    number: int
+    state: str | None = None
+    """Such as `ACTIVE` or `DOWN`."""
+    physical_state: str | None = None
+    link_layer: str | None = None
+    rate_gbps: float | None = None
+    netdevs: tuple[str, ...] = ()
+
+
+class RdmaDevice(Struct, frozen=True):
+    name: str
+    pci: PciFunction | None = None
+    """Its own function or, for a software device such as Soft-RoCE, that of its network interface."""
+    indirect: bool = False
+    """True if it sits on top of `pci` (a software device or a sub-function) and is not that function."""
+    ports: tuple[RdmaPort, ...] = ()
+    netdevs: tuple[str, ...] = ()
+    uverbs: str | None = None
+    """Its verbs character device, such as `/dev/infiniband/uverbs0`."""
+    umad: tuple[str, ...] = ()
+    issm: tuple[str, ...] = ()
+
+    @property
+    def numa(self) -> int | None:
+        return self.pci.numa if self.pci else None
+
+    @property
+    def is_virtual_function(self) -> bool:
+        return self.pci is not None and self.pci.physical_function is not None
+
+
+class Gpu(Struct, frozen=True):
+    pci: PciFunction
+    uuid: str | None = None
+    minor: int | None = None
+    """N in `/dev/nvidiaN`; not the NVML index."""
+    model: str | None = None
+    memory_bytes: int | None = None
+    mig_enabled: bool | None = None
+
+
+class Source(Struct, frozen=True):
+    """How the reading of one source went."""
+
+    name: str
+    status: Literal["ok", "absent", "partial", "failed"]
+    detail: str = ""
+
+
+class Machine(Struct, frozen=True):
+    numa: tuple[NumaNode, ...] = ()
+    cpus: tuple[Cpu, ...] = ()
+    pci: tuple[PciFunction, ...] = ()
+    rdma: tuple[RdmaDevice, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    rdma_cm: str | None = None
+    """The host's one connection manager device, where its module is loaded."""
+    gpu_control_files: tuple[str, ...] = ()
+    """Those of the driver's common device files, such as `/dev/nvidiactl`, that exist."""
+    sources: tuple[Source, ...] = ()
