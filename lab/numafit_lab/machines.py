@@ -1,0 +1,263 @@
+"""Made-up machines, as values. `sysfs.write_tree` turns one into the files that a kernel would show."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit.errors import InputError
+from numafit.machine import PciFunction
+
+GIB = 1 << 30
+_PAGE_SIZE_UNITS = {"Ki": 1 << 10, "Mi": 1 << 20, "Gi": GIB}
+
+
+class NumaNode(Struct, frozen=True):
+    id: int
+    socket: int
+    cores: tuple[tuple[int, ...], ...]
+    """The CPU ids of each physical core."""
+    memory_bytes: int
+    """MemTotal, hugepages included."""
+    hugepages: Mapping[int, int] = {}
+    """Page size in bytes -> number of pages."""
+    distances: Mapping[int, int] = {}
+    """To other nodes, by id. One left out is 10 to itself, 12 within a socket and 21 across."""
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(sorted(cpu for core in self.cores for cpu in core))
+
+    def distance_to(self, other: "NumaNode") -> int:
+        usual = 10 if other.id == self.id else 12 if other.socket == self.socket else 21
+        return self.distances.get(other.id, usual)
+
+
+class Gpu(Struct, frozen=True):
+    pci: PciFunction
+    minor: int
+    model: str = "NVIDIA H100 80GB HBM3"
+    memory_bytes: int = 80 * GIB
+
+
+class Hca(Struct, frozen=True):
+    """An RDMA device with one port."""
+
+    name: str
+    pci: PciFunction
+    netdev: str | None = None
+    link_layer: Literal["InfiniBand", "Ethernet", "Unknown"] = "InfiniBand"
+    rate: str = "400 Gb/sec (4X NDR)"
+
+
+class Machine(Struct, frozen=True):
+    numa: tuple[NumaNode, ...]
+    gpus: tuple[Gpu, ...] = ()
+    hcas: tuple[Hca, ...] = ()
+    l3: tuple[tuple[int, ...], ...] = ()
+    """The CPU ids that share each L3 cache. Left empty, each socket has one."""
+
+    @property
+    def cpus(self) -> tuple[int, ...]:
+        return tuple(sorted(cpu for node in self.numa for cpu in node.cpus))
+
+    @property
+    def sockets(self) -> dict[int, tuple[int, ...]]:
+        """Socket id -> its CPU ids."""
+        return {
+            socket: tuple(sorted(cpu for node in self.numa if node.socket == socket for cpu in node.cpus))
+            for socket in sorted({node.socket for node in self.numa if node.cores})
+        }
+
+    def hca(self, name: str) -> Hca:
+        for hca in self.hcas:
+            if hca.name == name:
+                return hca
+        raise InputError(f"the machine has no HCA {name!r}; it has: {', '.join(h.name for h in self.hcas)}")
+
+
+def numa_nodes(
+    count: int,
+    *,
+    cores: int,
+    threads: int = 2,
+    memory_bytes: int = 128 * GIB,
+    nodes_per_socket: int = 1,
+    hugepages: Mapping[int, int] | None = None,
+    remote_distance: int = 21,
+) -> tuple[NumaNode, ...]:
+    """Equal nodes, numbered as x86 firmware does: every core's first thread, then every second one."""
+    return tuple(
+        NumaNode(
+            id=node,
+            socket=node // nodes_per_socket,
+            cores=tuple(
+                tuple(core + thread * count * cores for thread in range(threads))
+                for core in range(node * cores, (node + 1) * cores)
+            ),
+            memory_bytes=memory_bytes,
+            hugepages=hugepages or {},
+            distances={
+                other: remote_distance
+                for other in range(count)
+                if other // nodes_per_socket != node // nodes_per_socket
+            },
+        )
+        for node in range(count)
+    )
+
+
+def from_recording(node: Mapping[str, Any]) -> Machine:
+    """The CPUs and memory of the `node` object of an admission recording."""
+    return Machine(
+        tuple(
+            NumaNode(
+                id=entry["id"],
+                socket=entry["socket"],
+                cores=tuple(tuple(core) for core in entry["cores"]),
+                memory_bytes=entry["memory"],
+                hugepages={
+                    int(size[:-2]) * _PAGE_SIZE_UNITS[size[-2:]]: pages
+                    for size, pages in entry.get("hugepages", {}).items()
+                },
+                distances={int(other): value for other, value in entry.get("distances", {}).items()},
+            )
+            for entry in node["numa"]
+        )
+    )
+
+
+def with_virtual_functions(machine: Machine, per_hca: int) -> Machine:
+    """The machine with SR-IOV on. Virtual functions take the addresses after their parent's."""
+
+    def functions() -> Iterator[Hca]:
+        for position, parent in enumerate(machine.hcas):
+            for index in range(per_hca):
+                slot, function = divmod(index + 1, 8)
+                pci = replace(
+                    parent.pci,
+                    address=f"{parent.pci.address.rpartition(':')[0]}:{slot:02x}.{function}",
+                    device="101e",
+                    physical_function=parent.pci.address,
+                    vf_index=index,
+                )
+                name = f"mlx5_{len(machine.hcas) + position * per_hca + index}"
+                yield replace(parent, name=name, pci=pci, netdev=parent.netdev and f"{parent.netdev}v{index}")
+
+    return replace(machine, hcas=(*machine.hcas, *functions()))
+
+
+_H100 = PciFunction("", vendor="10de", device="2330", pci_class="030200", driver="nvidia")
+_A100 = replace(_H100, device="20b0")
+_CONNECTX7 = PciFunction("", vendor="15b3", device="1021", pci_class="020700", driver="mlx5_core")
+_CONNECTX6 = replace(_CONNECTX7, device="101b")
+_EFA = PciFunction("", vendor="1d0f", device="efa1", pci_class="020000", driver="efa")
+
+
+def _address(domain: int, bus: int, slot: int = 0, function: int = 0) -> str:
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function}"
+
+
+def _switch(domain: int, bus: int) -> tuple[str, ...]:
+    """A root complex, its root port and the upstream port of the switch behind that."""
+    return f"pci{domain:04x}:{bus:02x}", _address(domain, bus), _address(domain, bus + 1)
+
+
+def _pair(domain: int, bus: int, numa: int) -> tuple[PciFunction, PciFunction]:
+    """A GPU and an HCA on two ports of one switch."""
+    gpu, hca = (
+        replace(
+            kind,
+            address=_address(domain, bus + 3 + port),
+            numa=numa,
+            path=(*_switch(domain, bus), _address(domain, bus + 2, port)),
+        )
+        for port, kind in enumerate((_H100, _CONNECTX7))
+    )
+    return gpu, hca
+
+
+def _reference() -> Machine:
+    buses = [0x10 * (index + 1) for index in range(8)]
+    pairs = [_pair(0, bus, numa=index // 4) for index, bus in enumerate(buses)]
+    return Machine(
+        numa_nodes(2, cores=16),
+        gpus=tuple(Gpu(gpu, minor=index) for index, (gpu, _) in enumerate(pairs)),
+        hcas=tuple(Hca(f"mlx5_{i}", hca, f"ibp{buses[i] + 4}s0") for i, (_, hca) in enumerate(pairs)),
+    )
+
+
+def _ndv5() -> Machine:
+    domains = (0x1, 0x2, 0x3, 0x8, 0x9, 0xA, 0xB, 0xC)
+    pairs = [_pair(domain, 0, numa=index // 4) for index, domain in enumerate(domains)]
+    return Machine(
+        numa_nodes(2, cores=48, threads=1, memory_bytes=950 * GIB),
+        gpus=tuple(Gpu(gpu, minor=index) for index, (gpu, _) in enumerate(pairs)),
+        hcas=tuple(Hca(f"mlx5_ib{index}", hca, f"ib{index}") for index, (_, hca) in enumerate(pairs)),
+    )
+
+
+def _behind_second_switch(kind: PciFunction, bus: int, port: int, numa: int) -> PciFunction:
+    first = bus + 3 + 3 * port
+    path = (*_switch(0, bus), _address(0, bus + 2, 4 * port), _address(0, first), _address(0, first + 1))
+    return replace(kind, address=_address(0, first + 2), numa=numa, path=path)
+
+
+def _dgx_a100() -> Machine:
+    gpus: list[PciFunction] = []
+    hcas: list[PciFunction] = []
+    for bus, node in ((0x00, 3), (0x40, 1), (0x80, 7), (0xB0, 5)):
+        gpus += [_behind_second_switch(_A100, bus, port, node) for port in (0, 2)]
+        hcas += [_behind_second_switch(_CONNECTX6, bus, port, node) for port in (1, 3)]
+    # Two dual-port storage cards, far from every GPU.
+    for bus, node in ((0x60, 0), (0xE0, 4)):
+        card = replace(_CONNECTX6, pci_class="020000", numa=node, path=_switch(0, bus)[:2])
+        hcas += [replace(card, address=_address(0, bus + 1, 0, function)) for function in (0, 1)]
+
+    def hca(index: int, pci: PciFunction) -> Hca:
+        bus = int(pci.address.split(":")[1], 16)
+        compute = Hca(f"mlx5_{index}", pci, f"ibp{bus}s0", rate="200 Gb/sec (4X HDR)")
+        storage = replace(compute, netdev=f"enp{bus}s0f{pci.address[-1]}", link_layer="Ethernet")
+        return storage if pci.pci_class == "020000" else compute
+
+    numa = numa_nodes(8, cores=16, nodes_per_socket=4, remote_distance=32)
+    cores = [core for node in numa for core in node.cores]
+    # Minors follow the order in which the driver probes, which need not be NVML's order by address.
+    minors = (2, 3, 0, 1, 6, 7, 4, 5)
+    return Machine(
+        numa,
+        gpus=tuple(Gpu(pci, minors[i], "NVIDIA A100-SXM4-40GB", 40 * GIB) for i, pci in enumerate(gpus)),
+        hcas=tuple(hca(index, pci) for index, pci in enumerate(sorted(hcas, key=lambda pci: pci.address))),
+        l3=tuple(tuple(sorted(sum(cores[first : first + 4], ()))) for first in range(0, len(cores), 4)),
+    )
+
+
+def _p5() -> Machine:
+    gpus: list[Gpu] = []
+    hcas: list[Hca] = []
+    for index in range(8):
+        bus = 0x44 + 0x11 * index
+        for port, kind in enumerate((_EFA, _EFA, _EFA, _EFA, _H100)):
+            path = (*_switch(0, bus), _address(0, bus + 2, 1, port))
+            pci = replace(kind, address=_address(0, bus + 11 + port), numa=index // 4, path=path)
+            if kind is _H100:
+                gpus.append(Gpu(pci, minor=index))
+            else:
+                hcas.append(Hca(f"rdmap{bus + 11 + port}s0", pci, None, "Unknown", "100 Gb/sec (4X EDR)"))
+    return Machine(numa_nodes(2, cores=48, threads=1, memory_bytes=1000 * GIB), tuple(gpus), tuple(hcas))
+
+
+MACHINES: Mapping[str, Machine] = {
+    "reference": _reference(),
+    "reference-sriov": with_virtual_functions(_reference(), per_hca=2),
+    "dgx-a100": _dgx_a100(),
+    "ndv5": _ndv5(),
+    "p5": _p5(),
+}
+
+
+def named(name: str) -> Machine:
+    if name not in MACHINES:
+        raise InputError(f"there is no machine {name!r}; choose one of: {', '.join(MACHINES)}")
+    return MACHINES[name]

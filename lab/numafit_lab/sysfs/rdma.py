@@ -1,0 +1,115 @@
+"""RDMA devices with their character devices and network interfaces, and changes to them."""
+
+import shutil
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+
+from numafit.errors import InputError
+from numafit_lab.machines import Hca, Machine
+from numafit_lab.sysfs import pci
+from numafit_lab.sysfs.tree import DEVICE_NODE, Entry, Folder, Link, attributes, class_member, write
+
+_PORT_STATES = {"DOWN": 1, "INIT": 2, "ARMED": 3, "ACTIVE": 4}
+_MAJOR = 231
+_FIRST_MINOR = {"umad": 0, "issm": 64, "uverbs": 192}
+
+
+def common_entries(machine: Machine) -> Iterator[Entry]:
+    if not machine.hcas:
+        return
+    yield "sys/class/infiniband", Folder()
+    yield "sys/class/infiniband_verbs/abi_version", "6"
+    yield "sys/class/infiniband_mad/abi_version", "5"
+    yield from attributes("sys/devices/virtual/misc/rdma_cm", dev="10:260", abi_version=4)
+    yield from class_member("sys/devices/virtual/misc/rdma_cm", "misc")
+    yield "dev/infiniband/rdma_cm", DEVICE_NODE
+    for hca in machine.hcas:
+        yield from pci.bridge_entries(machine, hca.pci)
+
+
+def add_hca(machine: Machine, root: Path, node_name: str, name: str) -> None:
+    write(root, _entries(machine, node_name, machine.hca(name)))
+
+
+def remove_hca(machine: Machine, root: Path, name: str) -> None:
+    """Takes the PCI function away with all that hangs on it."""
+    hca = machine.hca(name)
+    own = pci.folder(hca.pci)
+    if not (root / own).is_dir():
+        raise InputError(f"{name} is already unplugged")
+    # In reverse, so that readers lose the device before they can find half of it.
+    for path, content in reversed(list(_entries(machine, "", hca))):
+        if not path.startswith(f"{own}/") and not isinstance(content, Folder):
+            (root / path).unlink(missing_ok=True)
+    shutil.rmtree(root / own)
+
+
+def set_port_state(root: Path, name: str, state: str) -> None:
+    if state not in _PORT_STATES:
+        raise InputError(f"{state!r} is not a port state; choose one of: {', '.join(_PORT_STATES)}")
+    port = root / "sys/class/infiniband" / name / "ports/1"
+    if not port.is_dir():
+        raise InputError(f"there is no HCA {name!r} under {root}")
+    physical = "2: Polling" if state == "DOWN" else "5: LinkUp"
+    for attribute, text in (("phys_state", physical), ("state", f"{_PORT_STATES[state]}: {state}")):
+        # Renamed into place, since a kernel's attribute is never seen half written.
+        draft = root / f".{name}.{attribute}"
+        draft.write_text(text + "\n")
+        draft.replace(port / attribute)
+
+
+def device_folders(machine: Machine, hca: Hca) -> list[str]:
+    """The HCA's devices in the order in which a kernel adds them. Each lies in a folder named for its class."""
+    number = machine.hcas.index(hca)
+    devices = [f"infiniband/{hca.name}", f"infiniband_verbs/uverbs{number}"]
+    # EFA has no management datagrams, and only InfiniBand has a subnet manager.
+    if hca.link_layer != "Unknown":
+        devices.append(f"infiniband_mad/umad{number}")
+    if hca.link_layer == "InfiniBand":
+        devices.append(f"infiniband_mad/issm{number}")
+    return [f"{pci.folder(hca.pci)}/{device}" for device in devices]
+
+
+def _entries(machine: Machine, node_name: str, hca: Hca) -> Iterator[Entry]:
+    own, *character_devices = device_folders(machine, hca)
+    yield from pci.entries(machine, hca.pci)
+    for folder in character_devices:
+        yield from _character_device(hca, folder, machine.hcas.index(hca))
+    if hca.netdev:
+        yield from _netdev(hca)
+    digest = sha256(f"{node_name}/{hca.name}".encode()).digest()
+    yield from attributes(
+        own,
+        node_type="7: unspecified" if hca.link_layer == "Unknown" else "1: CA",
+        node_guid=digest[:8].hex(":", 2),
+        node_desc=f"{node_name} {hca.name}",
+        uevent=f"NAME={hca.name}",
+    )
+    yield from attributes(
+        f"{own}/ports/1", state="4: ACTIVE", phys_state="5: LinkUp", link_layer=hca.link_layer, rate=hca.rate
+    )
+    if hca.netdev and hca.link_layer == "Ethernet":
+        yield f"{own}/ports/1/gid_attrs/ndevs/0", hca.netdev
+    yield f"{own}/device", Link(pci.folder(hca.pci))
+    yield from class_member(own, "infiniband")
+
+
+def _character_device(hca: Hca, folder: str, number: int) -> Iterator[Entry]:
+    *_, class_name, name = folder.split("/")
+    kind = name.removesuffix(str(number))
+    minor = _FIRST_MINOR[kind] + number
+    uevent = f"MAJOR={_MAJOR}\nMINOR={minor}\nDEVNAME=infiniband/{name}"
+    yield from attributes(folder, ibdev=hca.name, dev=f"{_MAJOR}:{minor}", uevent=uevent)
+    yield f"{folder}/{'abi_version' if kind == 'uverbs' else 'port'}", "1"
+    yield f"{folder}/device", Link(pci.folder(hca.pci))
+    yield f"dev/infiniband/{name}", DEVICE_NODE
+    yield from class_member(folder, class_name)
+
+
+def _netdev(hca: Hca) -> Iterator[Entry]:
+    folder = f"{pci.folder(hca.pci)}/net/{hca.netdev}"
+    hardware_type = 32 if hca.link_layer == "InfiniBand" else 1
+    yield from attributes(folder, type=hardware_type, dev_port=0, dev_id="0x0", operstate="up")
+    yield f"{folder}/device", Link(pci.folder(hca.pci))
+    yield from class_member(folder, "net")
