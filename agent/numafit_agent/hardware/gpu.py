@@ -1,0 +1,62 @@
+"""NVIDIA GPUs, from the PCI tree and the kernel driver's files in procfs."""
+
+import re
+
+from numafit import pci
+from numafit.machine import Gpu, PciFunction
+from numafit_agent.hardware import formats
+from numafit_agent.hardware.pci import Functions
+from numafit_agent.hardware.tree import SourceAbsentError, Tree
+
+DIRECTORY = "proc/driver/nvidia/gpus"
+
+_CONTROL_FILES = ("dev/nvidia-modeset", "dev/nvidia-uvm", "dev/nvidia-uvm-tools", "dev/nvidiactl")
+_NVIDIA = "10de"
+# VGA and 3D controllers. The vendor also makes audio functions (0403) and NVSwitches (0680).
+_GPU_CLASSES = ("0300", "0302")
+# Until the driver has initialised a GPU, it prints question marks for the digits.
+_UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,92}")
+_MINOR = re.compile(r"[0-9]{1,7}")
+
+
+def read(tree: Tree, functions: Functions, scanned: tuple[PciFunction, ...]) -> tuple[Gpu, ...]:
+    entries = {address: name for name in tree.names(DIRECTORY) if (address := pci.parse_address(name))}
+    addresses = entries.keys() | {function.address for function in scanned if _is_gpu(function)}
+    if not addresses:
+        raise SourceAbsentError(f"no PCI function is an NVIDIA GPU, and {DIRECTORY} names none")
+    return tuple(
+        _gpu(tree, functions.get(address), entries.get(address))
+        for address in sorted(addresses, key=pci.address_order)
+    )
+
+
+def control_files(tree: Tree) -> tuple[str, ...]:
+    return tuple(f"/{path}" for path in _CONTROL_FILES if tree.exists(path))
+
+
+def _is_gpu(function: PciFunction) -> bool:
+    return function.vendor == _NVIDIA and (function.pci_class or "").startswith(_GPU_CLASSES)
+
+
+def _gpu(tree: Tree, function: PciFunction, entry: str | None) -> Gpu:
+    if entry is None:
+        if function.driver in (None, "nvidia"):
+            tree.note(f"{function.address} is not in {DIRECTORY} (is the NVIDIA driver loaded?)")
+        else:
+            tree.note(f"{function.address} is bound to {function.driver}, not to the NVIDIA driver")
+        return Gpu(function)
+    fields = tree.read(f"{DIRECTORY}/{entry}/information", _information, required=True) or {}
+    uuid, minor, model = (fields.get(key, "") for key in ("GPU UUID", "Device Minor", "Model"))
+    return Gpu(
+        pci=function,
+        uuid=uuid if _UUID.fullmatch(uuid) else None,
+        minor=int(minor) if _MINOR.fullmatch(minor) else None,
+        model=None if model in ("", "Unknown") else model,
+    )
+
+
+def _information(text: str) -> dict[str, str]:
+    fields = formats.fields(text, ":")
+    if not fields:
+        raise ValueError("no fields")
+    return fields
