@@ -42,7 +42,7 @@ def _compile(folder: Path) -> None:
 
 
 def environment(root: Path) -> dict[str, str]:
-    """Variables to add, so that a new process's pynvml sees the GPUs under `root`. Empty without a compiler."""
+    """What a new process needs for pynvml to see the GPUs under `root`. Empty without a compiler."""
     folder = library_folder()
     if folder is None:
         return {}

@@ -104,6 +104,11 @@ class RuntimeServiceStub:
                 request_serializer=numafit__proto_dot_cri__pb2.ReopenContainerLogRequest.SerializeToString,
                 response_deserializer=numafit__proto_dot_cri__pb2.ReopenContainerLogResponse.FromString,
                 _registered_method=True)
+        self.ExecSync = channel.unary_unary(
+                '/runtime.v1.RuntimeService/ExecSync',
+                request_serializer=numafit__proto_dot_cri__pb2.ExecSyncRequest.SerializeToString,
+                response_deserializer=numafit__proto_dot_cri__pb2.ExecSyncResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/runtime.v1.RuntimeService/Status',
                 request_serializer=numafit__proto_dot_cri__pb2.StatusRequest.SerializeToString,
@@ -198,6 +203,12 @@ class RuntimeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExecSync(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -276,6 +287,11 @@ def add_RuntimeServiceServicer_to_server(servicer, server):
                     servicer.ReopenContainerLog,
                     request_deserializer=numafit__proto_dot_cri__pb2.ReopenContainerLogRequest.FromString,
                     response_serializer=numafit__proto_dot_cri__pb2.ReopenContainerLogResponse.SerializeToString,
+            ),
+            'ExecSync': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExecSync,
+                    request_deserializer=numafit__proto_dot_cri__pb2.ExecSyncRequest.FromString,
+                    response_serializer=numafit__proto_dot_cri__pb2.ExecSyncResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -672,6 +688,33 @@ class RuntimeService:
             _registered_method=True)
 
     @staticmethod
+    def ExecSync(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtime.v1.RuntimeService/ExecSync',
+            numafit__proto_dot_cri__pb2.ExecSyncRequest.SerializeToString,
+            numafit__proto_dot_cri__pb2.ExecSyncResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Status(request,
             target,
             options=(),
@@ -718,6 +761,11 @@ class ImageServiceStub:
                 request_serializer=numafit__proto_dot_cri__pb2.ImageStatusRequest.SerializeToString,
                 response_deserializer=numafit__proto_dot_cri__pb2.ImageStatusResponse.FromString,
                 _registered_method=True)
+        self.PullImage = channel.unary_unary(
+                '/runtime.v1.ImageService/PullImage',
+                request_serializer=numafit__proto_dot_cri__pb2.PullImageRequest.SerializeToString,
+                response_deserializer=numafit__proto_dot_cri__pb2.PullImageResponse.FromString,
+                _registered_method=True)
         self.ImageFsInfo = channel.unary_unary(
                 '/runtime.v1.ImageService/ImageFsInfo',
                 request_serializer=numafit__proto_dot_cri__pb2.ImageFsInfoRequest.SerializeToString,
@@ -735,6 +783,12 @@ class ImageServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ImageStatus(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullImage(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -758,6 +812,11 @@ def add_ImageServiceServicer_to_server(servicer, server):
                     servicer.ImageStatus,
                     request_deserializer=numafit__proto_dot_cri__pb2.ImageStatusRequest.FromString,
                     response_serializer=numafit__proto_dot_cri__pb2.ImageStatusResponse.SerializeToString,
+            ),
+            'PullImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.PullImage,
+                    request_deserializer=numafit__proto_dot_cri__pb2.PullImageRequest.FromString,
+                    response_serializer=numafit__proto_dot_cri__pb2.PullImageResponse.SerializeToString,
             ),
             'ImageFsInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.ImageFsInfo,
@@ -819,6 +878,33 @@ class ImageService:
             '/runtime.v1.ImageService/ImageStatus',
             numafit__proto_dot_cri__pb2.ImageStatusRequest.SerializeToString,
             numafit__proto_dot_cri__pb2.ImageStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/runtime.v1.ImageService/PullImage',
+            numafit__proto_dot_cri__pb2.PullImageRequest.SerializeToString,
+            numafit__proto_dot_cri__pb2.PullImageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,7 @@ class RuntimeServiceStub:
     ContainerStatus: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ContainerStatusRequest, _cri_pb2.ContainerStatusResponse]
     UpdateContainerResources: _grpc.UnaryUnaryMultiCallable[_cri_pb2.UpdateContainerResourcesRequest, _cri_pb2.UpdateContainerResourcesResponse]
     ReopenContainerLog: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ReopenContainerLogRequest, _cri_pb2.ReopenContainerLogResponse]
+    ExecSync: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ExecSyncRequest, _cri_pb2.ExecSyncResponse]
     Status: _grpc.UnaryUnaryMultiCallable[_cri_pb2.StatusRequest, _cri_pb2.StatusResponse]
 
 @_typing.type_check_only
@@ -66,6 +67,7 @@ class RuntimeServiceAsyncStub(RuntimeServiceStub):
     ContainerStatus: _aio.UnaryUnaryMultiCallable[_cri_pb2.ContainerStatusRequest, _cri_pb2.ContainerStatusResponse]  # type: ignore[assignment]
     UpdateContainerResources: _aio.UnaryUnaryMultiCallable[_cri_pb2.UpdateContainerResourcesRequest, _cri_pb2.UpdateContainerResourcesResponse]  # type: ignore[assignment]
     ReopenContainerLog: _aio.UnaryUnaryMultiCallable[_cri_pb2.ReopenContainerLogRequest, _cri_pb2.ReopenContainerLogResponse]  # type: ignore[assignment]
+    ExecSync: _aio.UnaryUnaryMultiCallable[_cri_pb2.ExecSyncRequest, _cri_pb2.ExecSyncResponse]  # type: ignore[assignment]
     Status: _aio.UnaryUnaryMultiCallable[_cri_pb2.StatusRequest, _cri_pb2.StatusResponse]  # type: ignore[assignment]
 
 class RuntimeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -168,6 +170,13 @@ class RuntimeServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_cri_pb2.ReopenContainerLogResponse, _abc.Awaitable[_cri_pb2.ReopenContainerLogResponse]]: ...
 
     @_abc_1.abstractmethod
+    def ExecSync(
+        self,
+        request: _cri_pb2.ExecSyncRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cri_pb2.ExecSyncResponse, _abc.Awaitable[_cri_pb2.ExecSyncResponse]]: ...
+
+    @_abc_1.abstractmethod
     def Status(
         self,
         request: _cri_pb2.StatusRequest,
@@ -183,6 +192,7 @@ class ImageServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ImageServiceAsyncStub: ...
     ListImages: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ListImagesRequest, _cri_pb2.ListImagesResponse]
     ImageStatus: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ImageStatusRequest, _cri_pb2.ImageStatusResponse]
+    PullImage: _grpc.UnaryUnaryMultiCallable[_cri_pb2.PullImageRequest, _cri_pb2.PullImageResponse]
     ImageFsInfo: _grpc.UnaryUnaryMultiCallable[_cri_pb2.ImageFsInfoRequest, _cri_pb2.ImageFsInfoResponse]
 
 @_typing.type_check_only
@@ -190,6 +200,7 @@ class ImageServiceAsyncStub(ImageServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListImages: _aio.UnaryUnaryMultiCallable[_cri_pb2.ListImagesRequest, _cri_pb2.ListImagesResponse]  # type: ignore[assignment]
     ImageStatus: _aio.UnaryUnaryMultiCallable[_cri_pb2.ImageStatusRequest, _cri_pb2.ImageStatusResponse]  # type: ignore[assignment]
+    PullImage: _aio.UnaryUnaryMultiCallable[_cri_pb2.PullImageRequest, _cri_pb2.PullImageResponse]  # type: ignore[assignment]
     ImageFsInfo: _aio.UnaryUnaryMultiCallable[_cri_pb2.ImageFsInfoRequest, _cri_pb2.ImageFsInfoResponse]  # type: ignore[assignment]
 
 class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -206,6 +217,13 @@ class ImageServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _cri_pb2.ImageStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cri_pb2.ImageStatusResponse, _abc.Awaitable[_cri_pb2.ImageStatusResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def PullImage(
+        self,
+        request: _cri_pb2.PullImageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cri_pb2.PullImageResponse, _abc.Awaitable[_cri_pb2.PullImageResponse]]: ...
 
     @_abc_1.abstractmethod
     def ImageFsInfo(

@@ -60,7 +60,7 @@ def set_port_state(root: Path, name: str, state: str) -> None:
 
 
 def device_folders(machine: Machine, hca: Hca) -> list[str]:
-    """The HCA's devices in the order in which a kernel adds them. Each lies in a folder named for its class."""
+    """The HCA's devices, in the order in which a kernel adds them, each under its class's name."""
     number = machine.hcas.index(hca)
     devices = [f"infiniband/{hca.name}", f"infiniband_verbs/uverbs{number}"]
     # EFA has no management datagrams, and only InfiniBand has a subnet manager.

@@ -1,0 +1,53 @@
+"""`numafit lab`. The lab is imported only inside commands, so that it does not slow the agent's start."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, help="Real Kubernetes programs on made-up GPU machines.")
+
+
+@app.command()
+def setup() -> None:
+    """Fetch the programs that the lab needs, and print where they are."""
+    from numafit_lab import entry
+
+    for name, path in entry.set_up().items():
+        typer.echo(f"{name:<24} {path}")
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run inside.")],
+    nodes: Annotated[int, typer.Option(help="How many nodes.")] = 1,
+    machine: Annotated[
+        str, typer.Option(help="reference, reference-sriov, dgx-a100, ndv5 or p5.")
+    ] = "reference",
+    policy: Annotated[
+        str, typer.Option(help="Topology manager policy: none, best-effort, restricted or single-numa-node.")
+    ] = "single-numa-node",
+    scope: Annotated[str, typer.Option(help="Topology manager scope: container or pod.")] = "container",
+) -> None:
+    """Start a cluster, run a command beside it, tear all down, and exit with the command's status."""
+    from numafit_lab import entry
+    from numafit_lab.options import Options
+
+    # Made only to refuse bad values before anything starts.
+    Options(nodes=nodes, machine=machine, policy=policy, scope=scope)
+    options = json.dumps({"nodes": nodes, "machine": machine, "policy": policy, "scope": scope})
+    entry.execute([sys.executable, "-P", "-m", "numafit_lab.run", options, *command])
+
+
+@app.command()
+def demo() -> None:
+    """Run a pod with a GPU and an HCA, and show its node's topology before and after."""
+    from numafit_lab import entry
+
+    entry.ensure_inside()
+
+    from numafit_cli.demo import show
+    from numafit_lab.demo import play
+
+    show(play())

@@ -1,0 +1,156 @@
+"""A whole lab cluster, as a context manager."""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from numafit.errors import NumafitError
+from numafit_lab import entry, isolation, readiness
+from numafit_lab.api import PODS, Json
+from numafit_lab.control_plane import ControlPlane
+from numafit_lab.node import Node
+from numafit_lab.options import Options
+from numafit_lab.process import Process
+from numafit_lab.waiting import wait_for
+
+__all__ = ["Cluster", "wait_for"]
+
+
+class Cluster:
+    """Real Kubernetes programs on made-up machines. Keywords are the fields of `Options`.
+
+    Entering it starts everything and waits until it is ready. It works only inside the lab's namespaces,
+    where any number can exist at once.
+    """
+
+    wait_for = staticmethod(wait_for)
+
+    def __init__(self, **options: Any) -> None:
+        self.options = Options(**options)
+        self.nodes: list[Node] = []
+        self.schedulers: dict[str, Process] = {}
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        isolation.require_inside("Starting a cluster")
+        try:
+            self._start()
+        except BaseException:
+            self._cleanup.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _start(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="", dir=isolation.STATE))
+        """$NUMAFIT_LAB"""
+        self._cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        programs = entry.located_programs()
+        self._write_commands(programs["kubectl"])
+
+        self.control_plane = plane = ControlPlane(self.folder / "control-plane", programs)
+        self.api, self.kubeconfig, self.apiserver = plane.api, plane.kubeconfig, plane.apiserver
+        for close in (self.api.close, plane.etcd.kill, plane.apiserver.kill, plane.controller_manager.kill):
+            self._cleanup.callback(close)
+        plane.etcd.start()
+        plane.apiserver.start(wait=False)
+        for name, machine in self.options.machines().items():
+            node = Node(self.folder / name, machine, self.options, plane, programs["kubelet"])
+            self.nodes.append(node)
+            self._cleanup.callback(node.close)
+            node.runtime.start()
+        plane.apiserver.wait_ready()
+        plane.install()
+
+        for node in self.nodes:
+            node.kubelet.start(wait=False)
+        self.scheduler = self.add_scheduler("default-scheduler", start=False)
+        others = [self.scheduler] if self.options.scheduler else []
+        for node in self.nodes:
+            node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
+        # Only now, or it would taint the nodes that it saw before they were Ready.
+        others += [plane.controller_manager] if self.options.controller_manager else []
+        others += [node.agent for node in self.nodes if self.options.agents]
+        for process in others:
+            process.start(wait=False)
+        for process in others:
+            process.wait_ready()
+        for node in self.nodes:
+            if self.options.agents and not self.options.agent_config:
+                exported = partial(readiness.exported, node, readiness.default_pools(node))
+                node.agent.wait_for(exported, f"{node.name}'s default pools")
+        self.wait_ready()
+
+    def wait_ready(self) -> None:
+        """Waits until every node can be scheduled to, with the devices that its kubelet has by then."""
+        for node in self.nodes:
+            node.kubelet.wait_ready()
+            if node.agent.running:
+                node.agent.wait_ready()
+                node.agent.wait_for(node.nrt, f"{node.name}'s NodeResourceTopology")
+            node.kubelet.wait_for(partial(readiness.devices_counted, node), f"{node.name}'s device counts")
+            node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
+
+    def node(self, name: str) -> Node:
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        raise NumafitError(f"the cluster has no node {name!r}")
+
+    def add_scheduler(
+        self, name: str, config: Mapping[str, Any] | None = None, *, start: bool = True
+    ) -> Process:
+        """A stock kube-scheduler for `schedulerName: name`. `config` may add `extenders`, for instance."""
+        self.schedulers[name] = scheduler = self.control_plane.scheduler(name, config or {})
+        self._cleanup.callback(scheduler.kill)
+        if start:
+            scheduler.start()
+        return scheduler
+
+    def processes(self) -> list[Process]:
+        plane = self.control_plane
+        on_nodes = [process for node in self.nodes for process in (node.kubelet, node.agent)]
+        return [plane.etcd, plane.apiserver, plane.controller_manager, *self.schedulers.values(), *on_nodes]
+
+    def run_pod(self, manifest: Json, timeout: float = 60) -> Json:
+        """Creates a pod in `default`, and returns it once it is no longer Pending, even if refused."""
+        path = f"{PODS}/{self.api.create(PODS, manifest)['metadata']['name']}"
+        return wait_for(
+            lambda: self.api.get(path),
+            f"{path} to leave Pending",
+            timeout,
+            until=lambda pod: pod["status"]["phase"] != "Pending",
+        )
+
+    def delete_pod(self, name: str, timeout: float = 60) -> None:
+        """Deletes a pod in `default` gracefully, and waits until it is gone."""
+        self.api.delete(f"{PODS}/{name}")
+        wait_for(lambda: self.api.find(f"{PODS}/{name}") is None, f"pod {name} to go", timeout)
+
+    def environment(self) -> dict[str, str]:
+        """The variables to add for a command that is to use this cluster."""
+        return {
+            "NUMAFIT_LAB": str(self.folder),
+            "KUBECONFIG": str(self.kubeconfig),
+            # Otherwise kubectl leaves its cache in the user's home.
+            "KUBECACHEDIR": str(self.folder / "kubectl-cache"),
+            "PATH": os.pathsep.join([str(self.folder / "bin"), *os.get_exec_path()]),
+        }
+
+    def _write_commands(self, kubectl: Path) -> None:
+        folder = self.folder / "bin"
+        folder.mkdir()
+        (folder / "kubectl").symlink_to(kubectl)
+        (folder / "numafit").write_text(
+            f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m numafit_cli "$@"\n'
+        )
+        (folder / "numafit").chmod(0o755)

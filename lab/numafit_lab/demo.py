@@ -1,0 +1,47 @@
+"""The demo's story: one pod with CPUs, a GPU and an HCA, placed by the stock scheduler."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from numafit.errors import NumafitError
+from numafit_lab import pods
+from numafit_lab.api import Json
+from numafit_lab.cluster import Cluster
+from numafit_lab.console import say
+from numafit_lab.waiting import wait_for
+
+_POD = "trainer"
+_LIMITS = {"cpu": "8", "memory": "16Gi", "nvidia.com/gpu": "1", "rdma/hca": "1"}
+
+
+class Outcome(Struct, frozen=True):
+    pod: str
+    limits: Mapping[str, str]
+    node: str
+    before: Json
+    """The node's NodeResourceTopology, as is `after`."""
+    after: Json
+    container: Json
+    """Its line in containers.jsonl."""
+
+
+def play() -> Outcome:
+    say("starting etcd, kube-apiserver, kube-scheduler, and two kubelets with a numafit agent each")
+    with Cluster(nodes=2) as cluster:
+        before = {node.name: node.nrt() for node in cluster.nodes}
+        say(f"creating the pod {_POD}")
+        pod = cluster.run_pod(pods.pod(_POD, _LIMITS))
+        if pod["status"]["phase"] != "Running":
+            raise NumafitError(f"the pod {_POD} did not run: {pod['status'].get('message', pod['status'])}")
+        node = cluster.node(pod["spec"]["nodeName"])
+
+        def shows_the_pod(nrt: Json) -> bool:
+            return all(_available(nrt, name) != _available(before[node.name], name) for name in _LIMITS)
+
+        after = wait_for(node.nrt, f"{node.name}'s NodeResourceTopology to show the pod", until=shows_the_pod)
+        return Outcome(_POD, _LIMITS, node.name, before[node.name], after, node.containers(_POD)[-1])
+
+
+def _available(nrt: Json, name: str) -> list[str]:
+    return [each["available"] for zone in nrt["zones"] for each in zone["resources"] if each["name"] == name]

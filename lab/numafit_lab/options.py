@@ -1,0 +1,67 @@
+"""What a lab cluster is to be like."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from numafit.errors import InputError
+from numafit_lab import machines
+from numafit_lab.machines import Machine
+
+POLICIES = ("none", "best-effort", "restricted", "single-numa-node")
+SCOPES = ("container", "pod")
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    nodes: int = 1
+    machine: str | Machine | Sequence[str | Machine] = "reference"
+    """A name or a value, or one of them for each node."""
+    policy: str = "single-numa-node"
+    scope: str = "container"
+    kubelet_config: Mapping[str, Any] = {}
+    """Merged into each node's KubeletConfiguration; None removes a key."""
+    node_kubelet_config: Mapping[str, Mapping[str, Any]] = {}
+    """The same by node name, merged last."""
+    kubelet_flags: Sequence[str] = ()
+    kubelet_drop_ins: Mapping[str, Mapping[str, Any]] | None = None
+    """File name (`10-x.conf`) -> keys. Unless None, each kubelet gets --config-dir with these files."""
+    agents: bool = True
+    """If false, each node's `agent` is still there to be started."""
+    agent_config: Mapping[str, Any] = {}
+    controller_manager: bool = True
+    scheduler: bool = True
+
+    def __post_init__(self) -> None:
+        if self.nodes < 1:
+            raise InputError(f"a lab needs at least one node, not {self.nodes}")
+        for kind, value, known in (("policy", self.policy, POLICIES), ("scope", self.scope, SCOPES)):
+            if value not in known:
+                raise InputError(f"there is no {kind} {value!r}; choose one of: {', '.join(known)}")
+        if unknown := self.node_kubelet_config.keys() - self.machines().keys():
+            raise InputError(
+                f"node_kubelet_config names nodes that the lab lacks: {', '.join(sorted(unknown))}"
+            )
+
+    def machines(self) -> dict[str, Machine]:
+        """Node name -> its machine."""
+        chosen = [self.machine] * self.nodes if isinstance(self.machine, str | Machine) else self.machine
+        if len(chosen) != self.nodes:
+            raise InputError(f"{len(chosen)} machines were given for {self.nodes} nodes")
+        return {
+            f"n{index}": machines.named(machine) if isinstance(machine, str) else machine
+            for index, machine in enumerate(chosen)
+        }
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As a JSON merge patch works: mappings merge, None removes a key, and anything else replaces."""
+    result = dict(base)
+    for key, value in changes.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(result.get(key), Mapping):
+            result[key] = merged(result[key], value)
+        else:
+            result[key] = value
+    return result

@@ -1,0 +1,46 @@
+"""When a node counts as ready. Each check raises NotReadyError with what is still missing."""
+
+from collections.abc import Collection
+
+from numafit_lab.node import Node
+from numafit_lab.waiting import NotReadyError
+
+
+def schedulable(node: Node) -> bool:
+    published = node.api_object()
+    ready = [condition for condition in published["status"]["conditions"] if condition["type"] == "Ready"]
+    if not ready or ready[0]["status"] != "True":
+        raise NotReadyError(f"its Ready condition is {ready}")
+    if taints := published["spec"].get("taints"):
+        raise NotReadyError(f"it has the taints {taints}")
+    return True
+
+
+def devices_counted(node: Node) -> bool:
+    """The scheduler sees only the Node's counts, which follow the kubelet's own by up to a second."""
+    known = {resource: str(len(ids)) for resource, ids in node.device_ids().items()}
+    shown = node.api_object()["status"]["allocatable"]
+    # A quantity is shown in its shortest form.
+    counts = {name: value.replace("k", "000") for name, value in shown.items() if name in known}
+    if counts != known:
+        raise NotReadyError(f"the kubelet has {known}, but the Node shows {counts}")
+    return True
+
+
+def default_pools(node: Node) -> set[str]:
+    """The resources with a NUMA node that an agent with no configuration serves on this machine."""
+    hcas = node.machine.hcas
+    present = {
+        "nvidia.com/gpu": bool(node.machine.gpus),
+        "rdma/hca": any(hca.pci.physical_function is None for hca in hcas),
+        "rdma/hca-exclusive": any(hca.pci.physical_function for hca in hcas),
+    }
+    return {resource for resource, has_devices in present.items() if has_devices}
+
+
+def exported(node: Node, resources: Collection[str]) -> bool:
+    zones = node.nrt()["zones"]
+    listed = {resource["name"] for zone in zones for resource in zone.get("resources", ())}
+    if missing := set(resources) - listed:
+        raise NotReadyError(f"its NodeResourceTopology lacks {', '.join(sorted(missing))}")
+    return True

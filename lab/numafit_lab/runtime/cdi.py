@@ -1,0 +1,38 @@
+"""Resolves CDI device names to the variables and device files that a runtime would add."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from numafit.errors import NumafitError
+from numafit_lab.api import Json
+
+# Where both define a device, the later folder wins.
+_FOLDERS = ("etc/cdi", "var/run/cdi")
+
+
+def edits(root: Path, names: Iterable[str]) -> list[Json]:
+    """The `containerEdits` of these devices, each after those that its file has for all its devices."""
+    known: dict[str, list[Json]] | None = None
+    result: list[Json] = []
+    for name in names:
+        known = _read(root) if known is None else known
+        if name not in known:
+            raise NumafitError(f"unresolvable CDI device {name}: no file in {' or '.join(_FOLDERS)} has it")
+        result += [edit for edit in known[name] if edit not in result]
+    return result
+
+
+def _read(root: Path) -> dict[str, list[Json]]:
+    known: dict[str, list[Json]] = {}
+    for folder in _FOLDERS:
+        for path in sorted(path for path in (root / folder).glob("*") if path.suffix in (".json", ".yaml")):
+            try:
+                spec = yaml.safe_load(path.read_text())
+                for device in spec["devices"]:
+                    own = [spec.get("containerEdits") or {}, device.get("containerEdits") or {}]
+                    known[f"{spec['kind']}={device['name']}"] = own
+            except (OSError, yaml.YAMLError, KeyError, TypeError):
+                continue  # As in a real runtime, a broken file costs only its own devices.
+    return known

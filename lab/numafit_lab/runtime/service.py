@@ -1,0 +1,283 @@
+"""The CRI's runtime service, as two tables behind a lock."""
+
+import json
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from itertools import count
+from pathlib import Path
+
+from grpc import ServicerContext, StatusCode
+
+from numafit.errors import NumafitError
+from numafit_lab.runtime import records
+from numafit_proto import cri_pb2 as cri
+from numafit_proto.cri_pb2_grpc import RuntimeServiceServicer
+
+_FIRST_POD_ADDRESS = IPv4Address("10.128.0.1")
+
+
+@dataclass
+class _Sandbox:
+    status: cri.PodSandboxStatus
+    init_containers: frozenset[str]
+
+
+@dataclass
+class _Container:
+    sandbox_id: str
+    _status: cri.ContainerStatus
+    exit_after_seconds: float
+    exit_code: int
+
+    @property
+    def status(self) -> cri.ContainerStatus:
+        """A planned exit takes effect when someone looks, so there are no timers to cancel."""
+        due = self._status.started_at + self.exit_after_seconds * 1e9
+        if self._status.state == cri.CONTAINER_RUNNING and time.time_ns() >= due:
+            self.end(self.exit_code)
+        return self._status
+
+    def end(self, code: int) -> None:
+        if self._status.state != cri.CONTAINER_EXITED:
+            self._status.state = cri.CONTAINER_EXITED
+            self._status.finished_at = time.time_ns()
+            self._status.exit_code = code
+            self._status.reason = "Error" if code else "Completed"
+
+
+def _selected(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
+    return all(labels.get(key) == value for key, value in selector.items())
+
+
+class RuntimeService(RuntimeServiceServicer):
+    def __init__(
+        self, root: Path, journal: Path, init_containers: Callable[[str, str], frozenset[str]]
+    ) -> None:
+        """`init_containers(namespace, pod)` names those that run to their end, which the CRI does not say."""
+        self._root = root
+        self._journal = journal
+        self._init_containers = init_containers
+        self._lock = threading.Lock()
+        self._sandboxes: dict[str, _Sandbox] = {}
+        self._containers: dict[str, _Container] = {}
+        self._serial = count()
+
+    def running(self, namespace: str, pod: str) -> dict[str, str]:
+        """Container name -> id. An id changes when its container is restarted."""
+        with self._lock:
+            return {each.status.metadata.name: each.status.id for each in self._running(namespace, pod)}
+
+    def end(self, namespace: str, pod: str, container: str | None, code: int) -> None:
+        with self._lock:
+            chosen = [c for c in self._running(namespace, pod) if container in (None, c.status.metadata.name)]
+            if not chosen:
+                raise NumafitError(f"pod {namespace}/{pod} has no running container {container or 'at all'}")
+            for each in chosen:
+                each.end(code)
+
+    def _running(self, namespace: str, pod: str) -> list[_Container]:
+        labels = {"io.kubernetes.pod.namespace": namespace, "io.kubernetes.pod.name": pod}
+        return [
+            each
+            for each in self._containers.values()
+            if each.status.state == cri.CONTAINER_RUNNING and _selected(each.status.labels, labels)
+        ]
+
+    def _container(self, container_id: str, context: ServicerContext) -> _Container:
+        if container_id not in self._containers:
+            context.abort(StatusCode.NOT_FOUND, f"no container {container_id}")
+        return self._containers[container_id]
+
+    def _sandbox(self, sandbox_id: str, context: ServicerContext) -> _Sandbox:
+        if sandbox_id not in self._sandboxes:
+            context.abort(StatusCode.NOT_FOUND, f"no sandbox {sandbox_id}")
+        return self._sandboxes[sandbox_id]
+
+    def Version(self, request: cri.VersionRequest, context: ServicerContext) -> cri.VersionResponse:
+        return cri.VersionResponse(
+            version="0.1.0", runtime_name="numafit-lab", runtime_version="1.0.0", runtime_api_version="v1"
+        )
+
+    def Status(self, request: cri.StatusRequest, context: ServicerContext) -> cri.StatusResponse:
+        ready = [cri.RuntimeCondition(type=name, status=True) for name in ("RuntimeReady", "NetworkReady")]
+        return cri.StatusResponse(status=cri.RuntimeStatus(conditions=ready))
+
+    def RunPodSandbox(
+        self, request: cri.RunPodSandboxRequest, context: ServicerContext
+    ) -> cri.RunPodSandboxResponse:
+        config = request.config
+        try:
+            init_containers = self._init_containers(config.metadata.namespace, config.metadata.name)
+        except NumafitError as error:
+            context.abort(StatusCode.UNAVAILABLE, str(error))
+        namespaces = cri.Namespace(options=config.linux.security_context.namespace_options)
+        with self._lock:
+            status = cri.PodSandboxStatus(
+                id=secrets.token_hex(32),
+                metadata=config.metadata,
+                state=cri.SANDBOX_READY,
+                created_at=time.time_ns(),
+                network=cri.PodSandboxNetworkStatus(ip=str(_FIRST_POD_ADDRESS + next(self._serial))),
+                linux=cri.LinuxPodSandboxStatus(namespaces=namespaces),
+                labels=config.labels,
+                annotations=config.annotations,
+                runtime_handler=request.runtime_handler,
+            )
+            self._sandboxes[status.id] = _Sandbox(status, init_containers)
+        return cri.RunPodSandboxResponse(pod_sandbox_id=status.id)
+
+    def StopPodSandbox(
+        self, request: cri.StopPodSandboxRequest, context: ServicerContext
+    ) -> cri.StopPodSandboxResponse:
+        with self._lock:
+            if sandbox := self._sandboxes.get(request.pod_sandbox_id):
+                sandbox.status.state = cri.SANDBOX_NOTREADY
+            for container in self._containers.values():
+                if container.sandbox_id == request.pod_sandbox_id:
+                    container.end(0)
+        return cri.StopPodSandboxResponse()
+
+    def RemovePodSandbox(
+        self, request: cri.RemovePodSandboxRequest, context: ServicerContext
+    ) -> cri.RemovePodSandboxResponse:
+        with self._lock:
+            self._sandboxes.pop(request.pod_sandbox_id, None)
+            self._containers = {
+                key: each
+                for key, each in self._containers.items()
+                if each.sandbox_id != request.pod_sandbox_id
+            }
+        return cri.RemovePodSandboxResponse()
+
+    def PodSandboxStatus(
+        self, request: cri.PodSandboxStatusRequest, context: ServicerContext
+    ) -> cri.PodSandboxStatusResponse:
+        with self._lock:
+            return cri.PodSandboxStatusResponse(status=self._sandbox(request.pod_sandbox_id, context).status)
+
+    def ListPodSandbox(
+        self, request: cri.ListPodSandboxRequest, context: ServicerContext
+    ) -> cri.ListPodSandboxResponse:
+        wanted = request.filter
+        with self._lock:
+            return cri.ListPodSandboxResponse(
+                items=[
+                    cri.PodSandbox(
+                        id=status.id,
+                        metadata=status.metadata,
+                        state=status.state,
+                        created_at=status.created_at,
+                        labels=status.labels,
+                        annotations=status.annotations,
+                    )
+                    for status in (sandbox.status for sandbox in self._sandboxes.values())
+                    if wanted.id in ("", status.id)
+                    and (not wanted.HasField("state") or wanted.state.state == status.state)
+                    and _selected(status.labels, wanted.label_selector)
+                ]
+            )
+
+    def CreateContainer(
+        self, request: cri.CreateContainerRequest, context: ServicerContext
+    ) -> cri.CreateContainerResponse:
+        config = request.config
+        with self._lock:
+            is_init = config.metadata.name in self._sandbox(request.pod_sandbox_id, context).init_containers
+        try:
+            record = records.record(request, self._root)
+            exit_after_seconds, exit_code = records.planned_exit(record["env"], is_init=is_init)
+        except NumafitError as error:
+            context.abort(StatusCode.INVALID_ARGUMENT, str(error))
+        log = Path(request.sandbox_config.log_directory, config.log_path)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
+        status = cri.ContainerStatus(
+            id=secrets.token_hex(32),
+            metadata=config.metadata,
+            state=cri.CONTAINER_CREATED,
+            created_at=time.time_ns(),
+            image=cri.ImageSpec(image=config.image.user_specified_image or config.image.image),
+            image_ref=config.image.image,
+            labels=config.labels,
+            annotations=config.annotations,
+            log_path=str(log),
+        )
+        with self._lock, self._journal.open("ab", buffering=0) as journal:
+            self._containers[status.id] = _Container(
+                request.pod_sandbox_id, status, exit_after_seconds, exit_code
+            )
+            journal.write(json.dumps(record).encode() + b"\n")
+        return cri.CreateContainerResponse(container_id=status.id)
+
+    def StartContainer(
+        self, request: cri.StartContainerRequest, context: ServicerContext
+    ) -> cri.StartContainerResponse:
+        with self._lock:
+            status = self._container(request.container_id, context).status
+            status.state, status.started_at = cri.CONTAINER_RUNNING, time.time_ns()
+        return cri.StartContainerResponse()
+
+    def StopContainer(
+        self, request: cri.StopContainerRequest, context: ServicerContext
+    ) -> cri.StopContainerResponse:
+        with self._lock:
+            if container := self._containers.get(request.container_id):
+                container.end(0)
+        return cri.StopContainerResponse()
+
+    def RemoveContainer(
+        self, request: cri.RemoveContainerRequest, context: ServicerContext
+    ) -> cri.RemoveContainerResponse:
+        with self._lock:
+            self._containers.pop(request.container_id, None)
+        return cri.RemoveContainerResponse()
+
+    def ListContainers(
+        self, request: cri.ListContainersRequest, context: ServicerContext
+    ) -> cri.ListContainersResponse:
+        wanted = request.filter
+        with self._lock:
+            return cri.ListContainersResponse(
+                containers=[
+                    cri.Container(
+                        id=status.id,
+                        pod_sandbox_id=sandbox_id,
+                        metadata=status.metadata,
+                        image=status.image,
+                        image_ref=status.image_ref,
+                        state=status.state,
+                        created_at=status.created_at,
+                        labels=status.labels,
+                        annotations=status.annotations,
+                    )
+                    for sandbox_id, status in ((c.sandbox_id, c.status) for c in self._containers.values())
+                    if wanted.id in ("", status.id)
+                    and wanted.pod_sandbox_id in ("", sandbox_id)
+                    and (not wanted.HasField("state") or wanted.state.state == status.state)
+                    and _selected(status.labels, wanted.label_selector)
+                ]
+            )
+
+    def ContainerStatus(
+        self, request: cri.ContainerStatusRequest, context: ServicerContext
+    ) -> cri.ContainerStatusResponse:
+        with self._lock:
+            return cri.ContainerStatusResponse(status=self._container(request.container_id, context).status)
+
+    def UpdateContainerResources(
+        self, request: cri.UpdateContainerResourcesRequest, context: ServicerContext
+    ) -> cri.UpdateContainerResourcesResponse:
+        return cri.UpdateContainerResourcesResponse()
+
+    def ReopenContainerLog(
+        self, request: cri.ReopenContainerLogRequest, context: ServicerContext
+    ) -> cri.ReopenContainerLogResponse:
+        return cri.ReopenContainerLogResponse()
+
+    def ExecSync(self, request: cri.ExecSyncRequest, context: ServicerContext) -> cri.ExecSyncResponse:
+        """Every exec probe and hook succeeds."""
+        return cri.ExecSyncResponse()

@@ -1,0 +1,38 @@
+"""Clusters for tests, and their logs in the report of a failure, since the files go with the lab."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from numafit_lab.cluster import Cluster
+
+STARTED = pytest.StashKey[list[Cluster]]()
+
+
+@pytest.fixture
+def start_cluster(request: pytest.FixtureRequest) -> Iterator[Callable[..., Cluster]]:
+    """Starts clusters, with `Cluster`'s keywords, that last until the test ends."""
+    started = request.node.stash.setdefault(STARTED, [])
+    with ExitStack() as stack:
+
+        def start(**options: Any) -> Cluster:
+            started.append(stack.enter_context(Cluster(**options)))
+            return started[-1]
+
+        yield start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and report.when == "call":
+        from_fixtures = [
+            value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Cluster)
+        ]
+        for cluster in (*from_fixtures, *item.stash.get(STARTED, ())):
+            for node in cluster.nodes:
+                report.sections.append((node.agent.name, node.agent.log_tail(40)))
+                report.sections.append((node.kubelet.name, node.kubelet.log_tail(10)))
+    return report
