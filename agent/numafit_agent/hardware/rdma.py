@@ -107,8 +107,9 @@ def _device(tree: Tree, functions: Functions, name: str, files: list[str]) -> Rd
     function, layered = _function(tree, functions, directory, owner)
     if function is None and (function := _function_below(tree, functions, netdevs)):
         software = True
-    if not files and owner:
-        files = _character_devices(tree, f"{owner}/infiniband_verbs", f"{owner}/infiniband_mad")[name]
+    if owner:
+        # A capture may have these without their class directories.
+        files = files + _character_devices(tree, f"{owner}/infiniband_verbs", f"{owner}/infiniband_mad")[name]
     uverbs, umad, issm = (_paths(files, kind) for kind in ("uverbs", "umad", "issm"))
     if not uverbs:
         tree.note(f"{name} has no uverbs device (is ib_uverbs loaded?)")
