@@ -1,11 +1,11 @@
 """Draws the outcome of `numafit lab demo`."""
 
-from kubernetes.utils.quantity import parse_quantity
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from numafit import quantity
 from numafit_lab.api import Json
 from numafit_lab.demo import Outcome
 
@@ -35,8 +35,8 @@ def _zones(before: Json, after: Json) -> Table:
         for resource in zone["resources"]:
             name = resource["name"]
             capacity, allocatable, was, now = (
-                int(parse_quantity(quantity))
-                for quantity in (
+                int(quantity.parse(text))
+                for text in (
                     resource["capacity"],
                     resource["allocatable"],
                     earlier.get((zone["name"], name), 0),

@@ -94,6 +94,8 @@ class Cluster:
         """Waits until every node can be scheduled to, with the devices that its kubelet has by then."""
         for node in self.nodes:
             node.kubelet.wait_ready()
+            synced = partial(readiness.pods_synced, node, self.control_plane.admin_token)
+            node.kubelet.wait_for(synced, f"{node.name}'s kubelet to go through its pods")
             if node.agent.running:
                 node.agent.wait_ready()
                 node.agent.wait_for(node.nrt, f"{node.name}'s NodeResourceTopology")

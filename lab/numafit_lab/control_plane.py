@@ -40,7 +40,7 @@ class ControlPlane:
         self.agent_kubeconfig = self._write(
             "agent.kubeconfig", credentials.kubeconfig(url, ca_file, credentials.AGENT_USER, agent)
         )
-        self.agent_token = agent
+        self.admin_token, self.agent_token, self.ca_file = admin, agent, ca_file
         self.api = Api(url, admin, ca_file)
         self.etcd = self._etcd()
         self.apiserver = self._apiserver()

@@ -24,7 +24,8 @@ _KIND = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfigur
 _LEAVE_THE_HOST_ALONE: Json = {
     "cgroupsPerQOS": False,
     "cgroupDriver": "cgroupfs",
-    "enforceNodeAllocatable": [],
+    # An empty list would turn back into the default when drop-ins are merged.
+    "enforceNodeAllocatable": ["none"],
     "failCgroupV1": False,
     "failSwapOn": False,
     "makeIPTablesUtilChains": False,

@@ -6,11 +6,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from numafit import quantity
 from numafit.errors import InputError
 from numafit.machine import PciFunction
 
 GIB = 1 << 30
-_PAGE_SIZE_UNITS = {"Ki": 1 << 10, "Mi": 1 << 20, "Gi": GIB}
 
 
 class NumaNode(Struct, frozen=True):
@@ -118,8 +118,7 @@ def from_recording(node: Mapping[str, Any]) -> Machine:
                 cores=tuple(tuple(core) for core in entry["cores"]),
                 memory_bytes=entry["memory"],
                 hugepages={
-                    int(size[:-2]) * _PAGE_SIZE_UNITS[size[-2:]]: pages
-                    for size, pages in entry.get("hugepages", {}).items()
+                    int(quantity.parse(size)): pages for size, pages in entry.get("hugepages", {}).items()
                 },
                 distances={int(other): value for other, value in entry.get("distances", {}).items()},
             )

@@ -1,4 +1,4 @@
-"""TCP ports inside the lab: claiming one, and asking a program's health endpoint."""
+"""TCP ports inside the lab: claiming one, and asking the program behind one."""
 
 import contextlib
 import http.client
@@ -20,17 +20,22 @@ def claim() -> int:
     raise NumafitError("the lab has run out of ports")
 
 
-def healthy(port: int, path: str, *, tls: bool = False) -> bool:
-    """True if the endpoint on the lab's loopback says 200. Raises OSError with whatever else it says."""
+def fetch(port: int, path: str, *, tls: bool = False, token: str | None = None) -> str:
+    """The body of a 200 from the lab's loopback. Raises OSError with any other answer."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
     if tls:
-        # The program makes its certificate in memory, so there is nothing to check it against.
+        # Only the lab's own programs listen here, and some keep their certificate in memory.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection("127.0.0.1", port, timeout=5, context=context)
     with contextlib.closing(connection):
-        connection.request("GET", path)
+        connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         response = connection.getresponse()
-        if response.status != 200:
-            raise OSError(f"{path} says {response.status}: {response.read().decode(errors='replace')}")
-    return True
+        body = response.read().decode(errors="replace")
+    if response.status != 200:
+        raise OSError(f"{path} says {response.status}: {body}")
+    return body
+
+
+def healthy(port: int, path: str, *, tls: bool = False) -> bool:
+    return fetch(port, path, tls=tls) is not None

@@ -1,7 +1,9 @@
-"""When a node counts as ready. Each check raises NotReadyError with what is still missing."""
+"""When a node counts as ready. A check that can say what is missing raises NotReadyError with it."""
 
 from collections.abc import Collection
 
+from numafit import quantity
+from numafit_lab import ports
 from numafit_lab.node import Node
 from numafit_lab.waiting import NotReadyError
 
@@ -16,12 +18,16 @@ def schedulable(node: Node) -> bool:
     return True
 
 
+def pods_synced(node: Node, token: str) -> bool:
+    """Until its first housekeeping, which sets this metric, a kubelet reports a refusal up to 10 s late."""
+    return "\nkubelet_active_pods{" in ports.fetch(node.kubelet.port, "/metrics", tls=True, token=token)
+
+
 def devices_counted(node: Node) -> bool:
     """The scheduler sees only the Node's counts, which follow the kubelet's own by up to a second."""
-    known = {resource: str(len(ids)) for resource, ids in node.device_ids().items()}
+    known = {resource: len(ids) for resource, ids in node.device_ids().items()}
     shown = node.api_object()["status"]["allocatable"]
-    # A quantity is shown in its shortest form.
-    counts = {name: value.replace("k", "000") for name, value in shown.items() if name in known}
+    counts = {name: int(quantity.parse(value)) for name, value in shown.items() if name in known}
     if counts != known:
         raise NotReadyError(f"the kubelet has {known}, but the Node shows {counts}")
     return True
