@@ -6,4 +6,6 @@ import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public captures in ../shared/data are absent")
+needs_shared = pytest.mark.skipif(
+    not SHARED.is_dir(), reason="the public captures in ../shared/data are absent"
+)

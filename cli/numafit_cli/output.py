@@ -13,11 +13,24 @@ class Format(enum.StrEnum):
     JSON = "json"
 
 
+class DocumentFormat(enum.StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
 FormatOption = Annotated[Format, typer.Option("--output", "-o", help="Output format.")]
 
 
 def print_json(value: object) -> None:
     sys.stdout.write(msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n")
+
+
+def print_document(value: object, style: DocumentFormat) -> None:
+    """Prints a Kubernetes object."""
+    if style is DocumentFormat.JSON:
+        print_json(value)
+    else:
+        sys.stdout.write(msgspec.yaml.encode(value).decode())
 
 
 def printable(text: str) -> str:

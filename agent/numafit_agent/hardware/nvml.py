@@ -11,7 +11,7 @@ from numafit import pci
 from numafit.machine import Gpu, Machine, PciFunction, Source
 from numafit_agent.hardware import formats
 
-_NAME = "nvml"
+SOURCE = "nvml"
 
 # The library belongs to the process, and so does a call that is stuck in it: no thread can be cancelled.
 _in_use = threading.Lock()
@@ -27,7 +27,7 @@ def enrich(machine: Machine, *, timeout_seconds: float = 5.0) -> Machine:
         return _with_source(machine, "failed", "an earlier NVML call has still not returned")
     _overdue.clear()
     query = _Query()
-    threading.Thread(target=query.run, name=_NAME, daemon=True).start()
+    threading.Thread(target=query.run, name=SOURCE, daemon=True).start()
     finished = query.finished.wait(deadline - time.monotonic())
     # Copies, because a thread that is late goes on writing.
     seen, problems = dict(query.gpus), list(query.problems)
@@ -54,8 +54,8 @@ def enrich(machine: Machine, *, timeout_seconds: float = 5.0) -> Machine:
 def _with_source(
     machine: Machine, status: Literal["ok", "absent", "partial", "failed"], detail: str
 ) -> Machine:
-    others = (source for source in machine.sources if source.name != _NAME)
-    return replace(machine, sources=(*others, Source(_NAME, status, detail)))
+    others = (source for source in machine.sources if source.name != SOURCE)
+    return replace(machine, sources=(*others, Source(SOURCE, status, detail)))
 
 
 def _merge(gpu: Gpu, found: Gpu) -> Gpu:

@@ -1,0 +1,1 @@
+"""The exporter: reads the kubelet, works out the node's state, and keeps its NRT equal to it."""

@@ -1,0 +1,202 @@
+"""The exporter's loop. Each write directly follows its own reading, so no retry can publish an old state."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from numafit.errors import NumafitError
+from numafit.kube.client import Client
+from numafit.kube.meta import Object
+from numafit.kube.mirror import Mirror
+from numafit.machine import Machine
+from numafit.node import NodeState
+from numafit.nrt import codec, schema
+from numafit_agent.exporter import state
+from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Pacer, Patience
+from numafit_agent.exporter.publisher import Publisher
+from numafit_agent.exporter.reader import Reader
+from numafit_agent.kubelet.podresources import Allocatable
+from numafit_agent.objects import Node, Pod
+from numafit_deviceplugins.plugin import Phase, Plugin
+
+log = logging.getLogger(__name__)
+
+# Keeps a quarrel with another writer of the same object down to one write a second.
+_REPAIR_SECONDS = 1.0
+
+
+class UnsettledError(NumafitError):
+    """The reading may be a mix of two moments."""
+
+
+class Exporter:
+    """`on_refresh(result, seconds)` reports each turn, as `ok`, `unsettled` or `failed`."""
+
+    def __init__(
+        self,
+        name: str,
+        api: Client,
+        reader: Reader,
+        *,
+        plugins: Sequence[Plugin],
+        machine: Callable[[], Machine],
+        resync_seconds: float,
+        on_refresh: Callable[[str, float], None],
+    ) -> None:
+        self.publisher = Publisher(api, name)
+        self.pacer = Pacer(resync_seconds)
+        self.state: NodeState | None = None
+        """As last published."""
+        self.confirmed_at: float | None = None
+        """When the NRT was last known to be right, in seconds since 1970."""
+        self._name = name
+        self._reader = reader
+        self._plugins = plugins
+        self._machine = machine
+        self._on_refresh = on_refresh
+        self._patience = Patience()
+        self._recollection = state.Recollection()
+        self._trouble: tuple[float, str] | None = None
+        self._reported: str | None = None
+        self._doubting = False
+        self._stopping = False
+        own_name = f"metadata.name={name}"
+        wake = self.pacer.wake
+        self._pods = Mirror(
+            api,
+            "/api/v1/pods",
+            Pod,
+            field_selector=f"spec.nodeName={name}",
+            on_change=self._on_pod,
+            on_sync=wake,
+        )
+        self._nodes = Mirror(
+            api, "/api/v1/nodes", Node, field_selector=own_name, on_change=self._on_node, on_sync=wake
+        )
+        self._topologies = Mirror(
+            api, schema.PATH, Object, field_selector=own_name, on_change=self._on_topology, on_sync=wake
+        )
+
+    @property
+    def problem(self) -> str | None:
+        """Why the NRT may be out of date. A hitch that a retry may mend does not count."""
+        if self._trouble and (self.state is None or time.monotonic() - self._trouble[0] > PATIENCE_SECONDS):
+            return self._trouble[1]
+        return self._pods.problem or (None if self.state else "the NodeResourceTopology is not yet published")
+
+    def devices_changed(self) -> None:
+        self._reader.refresh_allocatable()
+        self.pacer.hint()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for mirror in (self._pods, self._nodes, self._topologies):
+                tasks.create_task(mirror.run())
+            while True:
+                await self._turn(resync=await self.pacer.wait())
+
+    async def sign_off(self) -> None:
+        """Once our plugins have stopped, waits until the NRT shows their devices as the kubelet now does."""
+        self._stopping = True
+        while (
+            self.state
+            and self._trouble is None
+            and any(
+                device.unhealthy < device.slots
+                for resource in self.state.resources
+                if resource.predictable
+                for device in resource.devices
+            )
+        ):
+            self.devices_changed()
+            await asyncio.sleep(0.02)
+
+    async def _turn(self, *, resync: bool) -> None:
+        began = time.monotonic()
+        try:
+            await self._refresh(resync=resync)
+        # Whatever goes wrong here, the plugins must go on serving.
+        except Exception as error:
+            self._reader.refresh_allocatable()
+            self.pacer.failed()
+            self._note_trouble(error)
+            result = "unsettled" if isinstance(error, UnsettledError) else "failed"
+        else:
+            self.pacer.succeeded()
+            if self._reported:
+                log.info("the NodeResourceTopology is up to date again")
+            self._trouble = self._reported = None
+            self.confirmed_at = time.time()
+            result = "ok"
+        self._on_refresh(result, time.monotonic() - began)
+
+    async def _refresh(self, *, resync: bool) -> None:
+        if problem := self._pods.problem or self._nodes.problem:
+            raise UnsettledError(problem)
+        if (node := self._nodes.objects.get(("", self._name))) is None:
+            raise NumafitError(f"there is no Node {self._name!r}; if that name is wrong, set nodeName")
+        if self._topologies.problem:
+            # Without a watch, only a fresh look shows whether the object is still as we left it.
+            self.publisher.notice(None)
+        reading = await self._reader.read(node, self._pods.objects, retry_configz=resync or self._doubting)
+        pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
+        result = state.build(reading, self._machine(), pools, self._recollection)
+        self._outlast(result.doubts, reading.allocatable)
+        published = result.with_doubts_as_gaps()
+        await self.publisher.publish(node, codec.encode(published, result.pod_names))
+        for gap in sorted(set(published.gaps).difference(self.state.gaps if self.state else ())):
+            log.warning("the NodeResourceTopology may be inexact", extra={"reason": gap})
+        self.state, self._recollection = published, result.recollection
+
+    def _outlast(self, doubts: Sequence[str], allocatable: Allocatable) -> None:
+        """Raises while any doubt is fresh."""
+        unheard = {
+            f"the kubelet does not have the devices of {plugin.resource}": plugin
+            for plugin in self._plugins
+            if plugin.phase in (Phase.WAITING, Phase.SERVING)
+            and not self._stopping
+            and allocatable.devices.get(plugin.resource, {}).keys() != plugin.pool.healthy_ids
+        }
+        configz = self._reader.configuration.doubt
+        fresh, lasting = self._patience.sort(
+            [*doubts, *unheard, *([configz] if configz else [])], time.monotonic()
+        )
+        self._doubting = configz in fresh
+        if fresh:
+            raise UnsettledError(fresh[0])
+        for doubt in unheard.keys() & lasting:
+            if unheard[doubt].phase is Phase.SERVING:
+                # The kubelet can drop a plugin and leave its stream open, as when a twin of it exits.
+                unheard[doubt].register_again()
+                self._patience.forget(doubt)
+
+    def _note_trouble(self, error: Exception) -> None:
+        now = time.monotonic()
+        since = self._trouble[0] if self._trouble else now
+        reason = str(error) if isinstance(error, NumafitError) else repr(error)
+        self._trouble = since, reason
+        if reason != self._reported and (not isinstance(error, NumafitError) or now - since > 1):
+            self._reported = reason
+            unexpected = None if isinstance(error, NumafitError) else error
+            log.warning(
+                "cannot update the NodeResourceTopology", extra={"reason": reason}, exc_info=unexpected
+            )
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        # A new pod wakes nothing: the kubelet is admitting it just now, the worst moment for a List.
+        if new is None or (old and old.metadata.deletion_timestamp != new.metadata.deletion_timestamp):
+            self.pacer.hint()
+        elif (new.started, new.finished) != ((old.started, old.finished) if old else (False, False)):
+            self.pacer.wake()
+        elif old and old.metadata.uid != new.metadata.uid:
+            self.pacer.hint()
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if not (old and new and (old.metadata.uid, old.status) == (new.metadata.uid, new.status)):
+            self._reader.refresh_allocatable()
+            self.pacer.wake()
+
+    def _on_topology(self, old: Object | None, new: Object | None) -> None:
+        if self.publisher.notice(new.metadata.resource_version if new else None):
+            self.pacer.wake_in(_REPAIR_SECONDS if new else 0)

@@ -1,0 +1,72 @@
+"""When the exporter reads the kubelet next, and how long it puts up with a doubt."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+
+# Leaves at least half of the kubelet's 100 calls a second to its other clients.
+_LEAST_GAP_SECONDS = 0.02
+# Some hints come just before the change that they announce, so each is followed up.
+_FOLLOW_UP_SECONDS = (0.03, 0.07, 0.15, 0.35)
+_LONGEST_RETRY_SECONDS = 2.0
+# Time enough for plugins to register with a restarted kubelet, and for a watch to catch up.
+PATIENCE_SECONDS = 5.0
+
+
+class Pacer:
+    def __init__(self, resync_seconds: float) -> None:
+        self._clock = asyncio.get_running_loop().time
+        self._resync_seconds = resync_seconds
+        self._woken = asyncio.Event()
+        self._due: list[float] = [0.0]
+        self._not_before = 0.0
+        self._failures = 0
+
+    def wake(self) -> None:
+        self._due.append(0.0)
+        self._woken.set()
+
+    def hint(self) -> None:
+        now = self._clock()
+        self._due = [0.0, *(now + seconds for seconds in _FOLLOW_UP_SECONDS)]
+        self._woken.set()
+
+    def wake_in(self, seconds: float) -> None:
+        self._due.append(self._clock() + seconds)
+        self._woken.set()
+
+    def succeeded(self) -> None:
+        self._failures = 0
+
+    def failed(self) -> None:
+        self.wake_in(min(_LEAST_GAP_SECONDS * 2 ** min(self._failures, 16), _LONGEST_RETRY_SECONDS))
+        self._failures += 1
+
+    async def wait(self) -> bool:
+        """Returns when a reading is due; True if it is the slow resync."""
+        resync = self._clock() + self._resync_seconds
+        while (seconds := max(min(self._due, default=resync), self._not_before) - self._clock()) > 0:
+            self._woken.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), seconds)
+        now = self._clock()
+        is_resync = not self._due
+        self._due = [moment for moment in self._due if moment > now]
+        self._not_before = now + _LEAST_GAP_SECONDS
+        return is_resync
+
+
+class Patience:
+    """A doubt holds publishing back until it passes, or has lasted so long that it must be the truth."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, float] = {}
+
+    def sort(self, doubts: Iterable[str], now: float) -> tuple[list[str], list[str]]:
+        """The fresh doubts and the lasting ones."""
+        self._since = {doubt: self._since.get(doubt, now) for doubt in doubts}
+        fresh = [doubt for doubt, since in self._since.items() if now - since < PATIENCE_SECONDS]
+        return fresh, [doubt for doubt in self._since if doubt not in fresh]
+
+    def forget(self, doubt: str) -> None:
+        del self._since[doubt]

@@ -1,0 +1,131 @@
+"""Which pods hold resources, and what each holds.
+
+PodResources names the active pods, but not atomically: it also shows a pod that is half admitted or about to
+be refused. The kubelet makes a pod's folder only after admitting it, so a listed pod counts only if its
+folder was there before the List. Leaving the others out gives a state that the kubelet really had.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit_agent.kubelet.checkpoints import Checkpoints
+from numafit_agent.kubelet.podresources import Assignment, ListedPod
+from numafit_agent.objects import Pod
+
+Name = tuple[str, str]
+_NOTHING = Assignment()
+
+
+class Identity(Struct, frozen=True):
+    uid: str
+    """In the API."""
+    kubelet_uid: str
+    """In the kubelet's folders and checkpoints."""
+
+
+class ActivePod(Struct, frozen=True):
+    name: Name
+    identity: Identity | None
+    containers: Mapping[str, Assignment]
+    """With finished init containers, where the checkpoints show them."""
+
+
+class Census(Struct, frozen=True):
+    pods: tuple[ActivePod, ...]
+    doubts: tuple[str, ...]
+    """Signs that the sources were read at different moments."""
+
+
+def take_census(
+    listed: Iterable[ListedPod],
+    *,
+    folders: Set[str],
+    checkpoints: Checkpoints,
+    api_pods: Mapping[Name, Pod] | None,
+    known: Mapping[Name, Identity],
+    pinnable_cpus: Set[int],
+) -> Census:
+    """`folders` and `api_pods` must date from before the List. `known` is who was who at the last census."""
+    pods = []
+    doubts = []
+    owners: dict[object, str] | None = None
+    for pod in listed:
+        name = pod.namespace, pod.name
+        shown = {key: _exclusive(given, pinnable_cpus) for key, given in pod.containers.items()}
+        if api_pod := api_pods and api_pods.get(name):
+            # Kubelets before 1.34 go on listing finished pods.
+            if api_pod.finished or not is_admitted(api_pod, folders):
+                continue
+            identity: Identity | None = Identity(api_pod.metadata.uid, api_pod.kubelet_uid)
+        elif not (identity := known.get(name)):
+            if api_pods is not None:
+                doubts.append(f"the API server does not have the pod {pod.namespace}/{pod.name}")
+            owners = _owners(checkpoints) if owners is None else owners
+            identity = _identify(shown, owners)
+        containers = _recorded(identity.kubelet_uid, shown, checkpoints) if identity else shown
+        if any(containers[key] != given for key, given in shown.items()):
+            doubts.append(f"the checkpoints and PodResources differ on the pod {pod.namespace}/{pod.name}")
+            containers = {**containers, **shown}
+        pods.append(ActivePod(name, identity, containers))
+    return Census(tuple(pods), tuple(doubts))
+
+
+def is_admitted(pod: Pod, folders: Set[str]) -> bool:
+    # While the node's network is not ready, an admitted pod has a status and no folder.
+    return pod.kubelet_uid in folders or pod.started
+
+
+def not_yet_listed(
+    listed: Iterable[ListedPod], api_pods: Mapping[Name, Pod], folders: Set[str]
+) -> list[Name]:
+    """Running pods that are missing from the List. A kubelet that has just started lists none of them."""
+    names = {(pod.namespace, pod.name) for pod in listed}
+    return sorted(
+        name
+        for name, pod in api_pods.items()
+        if name not in names and not pod.finished and is_admitted(pod, folders)
+    )
+
+
+def _exclusive(given: Assignment, pinnable_cpus: Set[int]) -> Assignment:
+    """Old kubelets list the shared pool for an unpinned container; only that pool has reserved CPUs."""
+    return given if given.cpus <= pinnable_cpus else replace(given, cpus=frozenset())
+
+
+def _recorded(uid: str, shown: Mapping[str, Assignment], checkpoints: Checkpoints) -> dict[str, Assignment]:
+    """The pod as the checkpoints have it. Where a file is missing, PodResources stands in."""
+    cpus = checkpoints.cpu.pods.get(uid, {}) if checkpoints.cpu else {k: v.cpus for k, v in shown.items()}
+    memory = (
+        checkpoints.memory.pods.get(uid, {})
+        if checkpoints.memory
+        else {k: v.memory for k, v in shown.items()}
+    )
+    devices = (
+        checkpoints.devices.pods.get(uid, {})
+        if checkpoints.devices
+        else {k: v.devices for k, v in shown.items()}
+    )
+    return {
+        name: Assignment(
+            cpus.get(name, _NOTHING.cpus), memory.get(name, ()), devices.get(name, _NOTHING.devices)
+        )
+        for name in {*shown, *cpus, *memory, *devices}
+    }
+
+
+def _owners(checkpoints: Checkpoints) -> dict[object, str]:
+    """The pod UID behind each CPU and device. Nothing is recorded for two pods, not even for ended ones."""
+    owners: dict[object, str] = {}
+    for state in (checkpoints.cpu, checkpoints.devices):
+        for uid, containers in state.pods.items() if state else ():
+            for held in containers.values():
+                owners.update(dict.fromkeys(held, uid))
+    return owners
+
+
+def _identify(shown: Mapping[str, Assignment], owners: Mapping[object, str]) -> Identity | None:
+    held = (item for given in shown.values() for item in (*given.cpus, *given.devices))
+    uid = next((owners[item] for item in held if item in owners), None)
+    return Identity(uid, uid) if uid else None

@@ -1,0 +1,94 @@
+"""Writes the node's NRT, and only when it differs."""
+
+import logging
+from collections import Counter, deque
+from typing import Any
+
+import msgspec
+
+from numafit.kube.client import ApiError, Client
+from numafit.nrt import schema
+from numafit_agent.objects import Node
+
+log = logging.getLogger(__name__)
+
+
+class _Stored(schema.Topology, frozen=True, rename="camel"):
+    metadata: dict[str, Any] = msgspec.field(default_factory=dict)
+
+
+def manifest(name: str, node: Node | None, topology: schema.Topology, kept: dict[str, Any]) -> dict[str, Any]:
+    """The whole object. `kept` is its present metadata, where other tools may have labels."""
+    metadata = {key: value for key, value in kept.items() if key != "managedFields"} | {"name": name}
+    fingerprint = topology.attribute_map()[schema.FINGERPRINT]
+    metadata["annotations"] = {**kept.get("annotations", {}), schema.FINGERPRINT_ANNOTATION: fingerprint}
+    if node:
+        others = [owner for owner in kept.get("ownerReferences", ()) if owner.get("kind") != "Node"]
+        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid}
+        metadata["ownerReferences"] = [owner, *others]
+    return {
+        "apiVersion": schema.API_VERSION,
+        "kind": schema.KIND,
+        "metadata": metadata,
+        **msgspec.to_builtins(topology),
+    }
+
+
+class Publisher:
+    def __init__(self, api: Client, name: str) -> None:
+        self.writes: Counter[str] = Counter()
+        self._api = api
+        self._name = name
+        self._stored: _Stored | None = None
+        self._own_versions: deque[str] = deque(maxlen=64)
+        self._news: set[str | None] = set()
+
+    def notice(self, version: str | None) -> bool:
+        """Takes the version that a watch saw, or None for a deletion. False if it is plainly our own."""
+        # A write's event can overtake its answer, so the last word is `publish`'s.
+        if version in self._own_versions:
+            return False
+        self._news.add(version)
+        return True
+
+    async def publish(self, node: Node, topology: schema.Topology) -> None:
+        try:
+            if any(version not in self._own_versions for version in self._news):
+                self._stored = None
+            self._news.clear()
+            if self._stored is None:
+                self._stored = await self._fetch()
+            await self._write(node, topology)
+        except BaseException:
+            # The write may or may not have landed.
+            self._stored = None
+            raise
+
+    async def _fetch(self) -> _Stored | None:
+        try:
+            stored = await self._api.get(f"{schema.PATH}/{self._name}", _Stored)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        self._own_versions.append(stored.metadata["resourceVersion"])
+        return stored
+
+    async def _write(self, node: Node, topology: schema.Topology) -> None:
+        stored = self._stored
+        body = manifest(self._name, node, topology, stored.metadata if stored else {})
+        if stored is None:
+            verb, method, path = "create", "POST", schema.PATH
+        elif _is_current(stored, topology, body["metadata"]):
+            return
+        else:
+            verb, method, path = "update", "PUT", f"{schema.PATH}/{self._name}"
+        self._stored = await self._api.send(method, path, body, _Stored)
+        self._own_versions.append(self._stored.metadata["resourceVersion"])
+        self.writes[verb] += 1
+        log.log(logging.DEBUG if stored else logging.INFO, f"{verb}d the NodeResourceTopology")
+
+
+def _is_current(stored: _Stored, topology: schema.Topology, metadata: dict[str, Any]) -> bool:
+    same_content = schema.Topology(stored.topology_policies, stored.attributes, stored.zones) == topology
+    return same_content and all(stored.metadata.get(key) == value for key, value in metadata.items())

@@ -1,0 +1,85 @@
+"""Takes one reading of the kubelet, in the order that makes it trustworthy."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from numafit.kube.client import Client
+from numafit_agent.config import KubeletConfig
+from numafit_agent.exporter import pods
+from numafit_agent.exporter.state import Reading
+from numafit_agent.kubelet import checkpoints, configuration, podresources
+from numafit_agent.kubelet.podresources import Allocatable, KubeletError
+from numafit_agent.objects import Node, Pod
+from numafit_deviceplugins import sockets
+from numafit_deviceplugins.grants import OpenGrants
+
+# All clients share the kubelet's 100 calls a second, so a burst of readings reuses one answer. A plugin's new
+# device list shows in the checkpoint and ends the reuse; a plugin's death does not.
+_ALLOCATABLE_SECONDS = 1.0
+
+
+class Reader:
+    def __init__(
+        self, config: KubeletConfig, kubelet: podresources.Client, api: Client, grants: OpenGrants
+    ) -> None:
+        self._root = Path(config.root_dir)
+        self._plugin_dir = Path(config.device_plugin_dir)
+        self._kubelet = kubelet
+        self._grants = grants
+        self.configuration = configuration.Reader(config, api, kubelet.socket)
+        self._incarnation: sockets.Identity | None = None
+        self._has_all_pods = False
+        self._allocatable: tuple[float, object, Allocatable] | None = None
+
+    def refresh_allocatable(self) -> None:
+        self._allocatable = None
+
+    async def read(
+        self, node: Node | None, api_pods: Mapping[pods.Name, Pod] | None, *, retry_configz: bool = False
+    ) -> Reading:
+        """Raises KubeletError rather than return a part."""
+        incarnation = self._kubelet.incarnation()
+        if incarnation != self._incarnation:
+            self._incarnation, self._has_all_pods, self._allocatable = incarnation, False, None
+            self.configuration.forget()
+        settings = await self.configuration.read(node, retry_configz=retry_configz)
+        await self._grants.wait_until_closed()
+        api_pods = None if api_pods is None else dict(api_pods)
+        folders = self._pod_folders()
+        listed = await self._kubelet.list()
+        files = checkpoints.read(self._root, self._plugin_dir)
+        allocatable = await self._read_allocatable(files.devices.registered if files.devices else None)
+        if self._kubelet.incarnation() != incarnation:
+            raise KubeletError("the kubelet restarted while it was being read")
+        if not self._has_all_pods:
+            if missing := pods.not_yet_listed(listed, api_pods or {}, folders):
+                raise KubeletError(f"the kubelet has not yet taken up the running pod {'/'.join(missing[0])}")
+            self._has_all_pods = True
+        return Reading(
+            settings=settings,
+            api_pods=api_pods,
+            node_capacity=node.status.capacity if node else {},
+            folders=folders,
+            listed=listed,
+            checkpoints=files,
+            allocatable=allocatable,
+        )
+
+    def _pod_folders(self) -> frozenset[str]:
+        try:
+            return frozenset(os.listdir(self._root / "pods"))
+        except OSError:
+            # A pod's status tells the same, a little later.
+            return frozenset()
+
+    async def _read_allocatable(self, registered: object) -> Allocatable:
+        now = asyncio.get_running_loop().time()
+        if self._allocatable:
+            read_at, registered_then, allocatable = self._allocatable
+            if now - read_at < _ALLOCATABLE_SECONDS and registered_then == registered:
+                return allocatable
+        allocatable = await self._kubelet.allocatable()
+        self._allocatable = now, registered, allocatable
+        return allocatable

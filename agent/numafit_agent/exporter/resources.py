@@ -1,0 +1,84 @@
+"""The node's device plugin resources: ours device by device, and other plugins' by locality."""
+
+from collections.abc import Iterable, Mapping, Set
+
+from msgspec import Struct
+
+from numafit import cpuset, quantity
+from numafit.node import Device, Resource
+from numafit_agent.kubelet.podresources import Locality
+from numafit_deviceplugins.pool import Pool
+
+Ids = Mapping[str, Locality]
+"""Device ID -> NUMA nodes."""
+
+
+class Tally(Struct, frozen=True):
+    resources: tuple[Resource, ...]
+    device_of: Mapping[str, Mapping[str, str]]
+    """Resource -> held ID -> the name of its device."""
+    seen: Mapping[str, Ids]
+    """Other plugins' IDs, for the next tally: the kubelet does not report one that has turned unhealthy."""
+    gaps: tuple[str, ...]
+
+
+def tally(
+    *,
+    pools: Iterable[Pool],
+    healthy: Mapping[str, Ids],
+    held: Mapping[str, Ids],
+    seen: Mapping[str, Ids],
+    registered: Set[str],
+    node_capacity: Mapping[str, str],
+) -> Tally:
+    """Health and use come from the kubelet alone, since it is the kubelet that admits."""
+    ours = {pool.config.resource: pool for pool in pools if pool.members}
+    resources = []
+    device_of = {}
+    now_seen = {}
+    gaps = []
+    for name in sorted({*ours, *healthy, *held, *(seen.keys() & registered)}):
+        good, taken = healthy.get(name, {}), held.get(name, {})
+        if (pool := ours.get(name)) and good.keys() <= pool.member_of.keys():
+            resources.append(_own(pool, good.keys(), taken.keys()))
+            device_of[name] = {slot: pool.member_of[slot].name for slot in taken if slot in pool.member_of}
+            continue
+        capacity = int(quantity.parse(node_capacity.get(name, 0)))
+        # The Node's capacity counts unhealthy devices, and so tells them from ones that were removed.
+        now_seen[name] = known = (
+            good if good and capacity <= len(good) else {**taken, **seen.get(name, {}), **good}
+        )
+        unplaced = max(capacity - len(known), 0)
+        resources.append(Resource(name, _by_locality(known, good.keys(), taken.keys(), unplaced)))
+        device_of[name] = {slot: _locality_name(known[slot]) for slot in taken if slot in known}
+        if unplaced and any(known.values()):
+            gaps.append(f"{unplaced} unhealthy devices of {name} are in unknown zones")
+    return Tally(tuple(resources), device_of, now_seen, tuple(gaps))
+
+
+def _own(pool: Pool, healthy: Set[str], held: Set[str]) -> Resource:
+    devices = []
+    for member in pool.members:
+        good = healthy & set(member.ids)
+        numa = () if member.numa is None else (member.numa,)
+        devices.append(
+            Device(member.name, numa, len(member.ids), len(good - held), len(member.ids) - len(good))
+        )
+    return Resource(
+        pool.config.resource, tuple(devices), predictable=True, distinct=pool.config.mode == "shared"
+    )
+
+
+def _by_locality(known: Ids, healthy: Set[str], held: Set[str], unplaced: int) -> tuple[Device, ...]:
+    groups: dict[Locality, set[str]] = {}
+    for slot, numa in known.items():
+        groups.setdefault(numa, set()).add(slot)
+    devices = [
+        Device(_locality_name(numa), numa, len(ids), len((ids & healthy) - held), len(ids - healthy))
+        for numa, ids in sorted(groups.items())
+    ]
+    return (*devices, Device("unknown", (), unplaced, 0, unplaced)) if unplaced else tuple(devices)
+
+
+def _locality_name(numa: Locality) -> str:
+    return f"numa-{cpuset.render(numa) or 'none'}"

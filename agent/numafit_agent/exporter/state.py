@@ -1,0 +1,153 @@
+"""From one reading of the kubelet to the node's state."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit import cpuset
+from numafit.machine import Machine
+from numafit.node import CpuLayout, Holding, NodeState
+from numafit.nrt.schema import ZONE_ID_LIMIT
+from numafit.policy import Policy
+from numafit_agent.exporter import pods, resources, zones
+from numafit_agent.kubelet.checkpoints import Checkpoints
+from numafit_agent.kubelet.configuration import Settings
+from numafit_agent.kubelet.podresources import Allocatable, KubeletError, ListedPod, Locality
+from numafit_agent.objects import Pod
+from numafit_deviceplugins.pool import Pool
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    """In the order in which the parts are read."""
+
+    settings: Settings
+    api_pods: Mapping[pods.Name, Pod] | None
+    node_capacity: Mapping[str, str]
+    folders: Set[str]
+    listed: tuple[ListedPod, ...]
+    checkpoints: Checkpoints
+    allocatable: Allocatable
+
+
+class Recollection(Struct, frozen=True):
+    """What one reading tells the next. Losing it in a restart costs only detail."""
+
+    pods: Mapping[pods.Name, pods.Identity] = {}
+    devices: Mapping[str, resources.Ids] = {}
+
+
+class Result(Struct, frozen=True):
+    state: NodeState
+    pod_names: tuple[pods.Name, ...]
+    doubts: tuple[str, ...]
+    """Disagreements between the sources, which normally pass within milliseconds."""
+    recollection: Recollection
+
+    def with_doubts_as_gaps(self) -> NodeState:
+        """The state to publish if the doubts do not pass."""
+        return replace(self.state, gaps=(*self.state.gaps, *sorted(self.doubts)))
+
+
+def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Recollection) -> Result:
+    """Raises KubeletError if the kubelet has not finished starting."""
+    checkpoints, allocatable = reading.checkpoints, reading.allocatable
+    policy = _policy_in_force(reading)
+    census = pods.take_census(
+        reading.listed,
+        folders=reading.folders,
+        checkpoints=checkpoints,
+        api_pods=reading.api_pods,
+        known=earlier.pods,
+        pinnable_cpus=allocatable.cpus,
+    )
+    held: dict[str, dict[str, Locality]] = {}
+    for pod in census.pods:
+        for given in pod.containers.values():
+            for (resource, slot), numa in given.devices.items():
+                held.setdefault(resource, {})[slot] = numa
+    tally = resources.tally(
+        pools=pools,
+        healthy=allocatable.devices,
+        held=held,
+        seen=earlier.devices,
+        registered=checkpoints.devices.registered.keys() if checkpoints.devices else set(),
+        node_capacity=reading.node_capacity,
+    )
+    holdings = [_holding(pod, tally.device_of) for pod in census.pods]
+
+    cores = zones.cores(cpu for cpu in machine.cpus if cpu.numa is None or cpu.numa < ZONE_ID_LIMIT)
+    cpus = frozenset(cpu for core in cores for cpu in core.cpus)
+    reserved = cpus - allocatable.cpus if policy.pins_cpus else cpus & reading.settings.reserved_cpus
+
+    numa_nodes = [numa for numa in machine.numa if numa.id < ZONE_ID_LIMIT]
+    blocks = [block for holding in holdings for block in holding.memory]
+    empty_zones = zones.empty(numa_nodes, allocatable.memory if policy.pins_memory else None)
+    used_zones = zones.with_blocks(empty_zones, blocks, checkpoints.memory)
+    doubts = census.doubts
+    if not zones.is_balanced(used_zones, blocks):
+        doubts += ("the memory manager's books do not balance",)
+
+    state = NodeState(
+        policy=policy,
+        zones=used_zones,
+        cpus=CpuLayout(cores, reserved),
+        free_cpus=(cpus - reserved).difference(*(holding.cpus for holding in holdings)),
+        resources=tally.resources,
+        pods={
+            pod.identity.uid: holding
+            for pod, holding in zip(census.pods, holdings, strict=True)
+            if pod.identity
+        },
+        gaps=(*_gaps(reading, policy, machine, cpus), *tally.gaps),
+    )
+    known = {pod.name: pod.identity for pod in census.pods if pod.identity}
+    return Result(state, tuple(pod.name for pod in census.pods), doubts, Recollection(known, tally.seen))
+
+
+def _policy_in_force(reading: Reading) -> Policy:
+    """A kubelet does not start with checkpoints of another policy, so they outrank a configuration file."""
+    policy, checkpoints = reading.settings.policy, reading.checkpoints
+    if checkpoints.cpu:
+        policy = replace(policy, cpu_manager=checkpoints.cpu.policy)
+    if checkpoints.memory:
+        policy = replace(policy, memory_manager=checkpoints.memory.policy)
+    if policy.pins_cpus and not reading.allocatable.cpus:
+        raise KubeletError("the kubelet's CPU manager has not started")
+    if policy.pins_memory and not reading.allocatable.memory:
+        raise KubeletError("the kubelet's memory manager has not started")
+    return policy
+
+
+def _holding(pod: pods.ActivePod, device_of: Mapping[str, Mapping[str, str]]) -> Holding:
+    given = pod.containers.values()
+    # An app container may reuse an init container's CPUs and devices, so those are counted as sets.
+    slots = {slot for assignment in given for slot in assignment.devices}
+    devices = Counter(
+        (resource, device_of[resource][slot]) for resource, slot in slots if slot in device_of[resource]
+    )
+    return Holding(
+        frozenset().union(*(assignment.cpus for assignment in given)),
+        tuple(sorted([block for assignment in given for block in assignment.memory])),
+        tuple(sorted([(resource, device, count) for (resource, device), count in devices.items()])),
+    )
+
+
+def _gaps(reading: Reading, policy: Policy, machine: Machine, cpus: Set[int]) -> Iterable[str]:
+    checkpoints = reading.checkpoints
+    yield from checkpoints.faults
+    if policy.pins_cpus and not checkpoints.cpu:
+        yield "without the CPU manager's checkpoint, CPUs that finished init containers keep look free"
+    if policy.pins_memory and not checkpoints.memory:
+        yield "without the memory manager's checkpoint, the split of memory over zones is estimated"
+    if reading.allocatable.devices and not checkpoints.devices:
+        yield "without the device checkpoint, devices that finished init containers keep look free"
+    if policy != reading.settings.policy:
+        yield "the kubelet's checkpoints contradict the configuration read, so the policy may be wrong"
+    if unknown := reading.allocatable.cpus - cpus:
+        yield f"the kubelet has CPUs that are in no zone: {cpuset.render(unknown)}"
+    if too_high := [numa.id for numa in machine.numa if numa.id >= ZONE_ID_LIMIT]:
+        yield f"NUMA nodes {cpuset.render(too_high)} have ids too high for a zone"
+    if not machine.numa:
+        yield "no NUMA node could be read"

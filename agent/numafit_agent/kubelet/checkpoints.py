@@ -1,0 +1,176 @@
+"""The state files of the kubelet's CPU, memory and device managers.
+
+They add what PodResources omits: pod UIDs, finished init containers, and how memory is split over zones.
+They also keep pods that have ended, for as long as no other pod is admitted, so they never say who is active.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from numafit import cpuset
+from numafit.node import MemoryBlock
+from numafit_agent.kubelet.podresources import Locality
+
+CPU_FILE = "cpu_manager_state"
+MEMORY_FILE = "memory_manager_state"
+DEVICE_FILE = "kubelet_internal_checkpoint"
+
+T = TypeVar("T")
+ByContainer = Mapping[str, Mapping[str, T]]
+"""Pod UID -> container name -> what it holds."""
+
+
+class CpuState(Struct, frozen=True):
+    policy: str
+    pods: ByContainer[frozenset[int]]
+
+
+class ZoneBook(Struct, frozen=True):
+    blocks: int
+    group: tuple[int, ...]
+    free: Mapping[str, int]
+
+
+class MemoryState(Struct, frozen=True):
+    policy: str
+    zones: Mapping[int, ZoneBook]
+    pods: ByContainer[tuple[MemoryBlock, ...]]
+
+
+class DeviceState(Struct, frozen=True):
+    pods: ByContainer[Mapping[tuple[str, str], Locality]]
+    registered: Mapping[str, frozenset[str]]
+    """The healthy IDs of each resource that the kubelet knows."""
+
+    def held_ids(self) -> dict[str, set[str]]:
+        held: dict[str, set[str]] = {}
+        for containers in self.pods.values():
+            for devices in containers.values():
+                for resource, device in devices:
+                    held.setdefault(resource, set()).add(device)
+        return held
+
+
+class Checkpoints(Struct, frozen=True):
+    """A file that could not be read is None, and has an entry in `faults` unless it merely does not exist."""
+
+    cpu: CpuState | None = None
+    memory: MemoryState | None = None
+    devices: DeviceState | None = None
+    faults: tuple[str, ...] = ()
+
+
+class _CpuFile(Struct, rename="camel"):
+    policy_name: str
+    entries: dict[str, dict[str, str]] | None = None
+
+
+class _MemoryTable(Struct):
+    free: int
+
+
+class _MemoryNode(Struct, rename="camel"):
+    number_of_assignments: int = 0
+    cells: list[int] | None = None
+    memory_map: dict[str, _MemoryTable] | None = None
+
+
+class _Block(Struct, rename="camel"):
+    numa_affinity: list[int]
+    type: str
+    size: int
+
+
+class _MemoryFile(Struct, rename="camel"):
+    policy_name: str
+    machine_state: dict[int, _MemoryNode] | None = None
+    entries: dict[str, dict[str, list[_Block] | None]] | None = None
+
+
+class _DeviceEntry(Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[int, list[str]] | None = None
+
+
+class _DeviceData(Struct):
+    PodDeviceEntries: list[_DeviceEntry] | None = None
+    RegisteredDevices: dict[str, frozenset[str] | None] | None = None
+
+
+class _DeviceFile(Struct):
+    Data: _DeviceData
+
+
+def parse_cpu(data: bytes) -> CpuState:
+    file = msgspec.json.decode(data, type=_CpuFile)
+    pods = {
+        uid: {name: cpuset.parse(cpus) for name, cpus in containers.items()}
+        for uid, containers in (file.entries or {}).items()
+    }
+    return CpuState(file.policy_name, pods)
+
+
+def parse_memory(data: bytes) -> MemoryState:
+    file = msgspec.json.decode(data, type=_MemoryFile)
+    zones = {
+        number: ZoneBook(
+            node.number_of_assignments,
+            tuple(sorted(node.cells or ())) if node.number_of_assignments else (),
+            {memory_type: table.free for memory_type, table in (node.memory_map or {}).items()},
+        )
+        for number, node in (file.machine_state or {}).items()
+    }
+    pods = {
+        uid: {
+            name: tuple(
+                sorted([MemoryBlock(b.type, b.size, tuple(sorted(b.numa_affinity))) for b in blocks or ()])
+            )
+            for name, blocks in containers.items()
+        }
+        for uid, containers in (file.entries or {}).items()
+    }
+    return MemoryState(file.policy_name, zones, pods)
+
+
+def parse_devices(data: bytes) -> DeviceState:
+    file = msgspec.json.decode(data, type=_DeviceFile).Data
+    pods: dict[str, dict[str, dict[tuple[str, str], Locality]]] = {}
+    for entry in file.PodDeviceEntries or ():
+        devices = pods.setdefault(entry.PodUID, {}).setdefault(entry.ContainerName, {})
+        for numa, ids in sorted((entry.DeviceIDs or {}).items()):
+            for device in ids:
+                key = entry.ResourceName, device
+                devices[key] = devices.get(key, ()) + ((numa,) if numa >= 0 else ())
+    return DeviceState(
+        pods, {name: ids or frozenset() for name, ids in (file.RegisteredDevices or {}).items()}
+    )
+
+
+def read(kubelet_root: Path, plugin_dir: Path) -> Checkpoints:
+    faults: list[str] = []
+    cpu = _read(kubelet_root / CPU_FILE, parse_cpu, faults)
+    memory = _read(kubelet_root / MEMORY_FILE, parse_memory, faults)
+    devices = _read(plugin_dir / DEVICE_FILE, parse_devices, faults)
+    return Checkpoints(cpu, memory, devices, tuple(faults))
+
+
+def read_devices(plugin_dir: Path) -> DeviceState | None:
+    return _read(plugin_dir / DEVICE_FILE, parse_devices, [])
+
+
+def _read(path: Path, parse: Callable[[bytes], T], faults: list[str]) -> T | None:
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        faults.append(f"cannot read {path.name}: {error.strerror}")
+    except (msgspec.DecodeError, ValueError) as error:
+        faults.append(f"cannot read {path.name}: {error}")
+    return None

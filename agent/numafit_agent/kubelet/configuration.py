@@ -1,0 +1,85 @@
+"""The running kubelet's settings, from the best source that answers."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from numafit import cpuset, policy
+from numafit.kube.client import Client
+from numafit_agent.config import KubeletConfig
+from numafit_agent.kubelet import configfile, configz
+from numafit_agent.kubelet.podresources import KubeletError
+from numafit_agent.objects import Node
+
+log = logging.getLogger(__name__)
+
+
+class Settings(msgspec.Struct, frozen=True):
+    policy: policy.Policy
+    reserved_cpus: frozenset[int] = frozenset()
+    """`reservedSystemCPUs`, which matters only while the CPU manager is off and reports nothing."""
+
+
+def parse(document: Mapping[str, Any], source: str) -> Settings:
+    try:
+        reserved = document.get("reservedSystemCPUs")
+        cpus = cpuset.parse("" if reserved is None else str(reserved))
+        return Settings(policy.from_kubelet_configuration(document), cpus)
+    except ValueError as error:
+        raise KubeletError(f"the kubelet's configuration ({source}) is not valid: {error}") from error
+
+
+class Reader:
+    """Reads once per run of the kubelet: a file that is edited later is not in force."""
+
+    def __init__(self, config: KubeletConfig, api: Client, kubelet_socket: Path) -> None:
+        self._config = config
+        self._api = api
+        self._socket = kubelet_socket
+        self._settings: Settings | None = None
+        self._configz_has_worked = False
+        self._announced: tuple[Settings, str] | None = None
+        self._configz_fault: str | None = None
+
+    @property
+    def doubt(self) -> str | None:
+        """Set while the files stand in for a /configz that used to answer, and may only be slow to start."""
+        return (
+            "the kubelet's /configz does not answer"
+            if self._configz_fault and self._configz_has_worked
+            else None
+        )
+
+    def forget(self) -> None:
+        self._settings = None
+
+    async def read(self, node: Node | None, *, retry_configz: bool) -> Settings:
+        source = self._config.config_source
+        if source != "file" and (self._settings is None or (self._configz_fault and retry_configz)):
+            try:
+                self._keep(*await configz.read(self._config, self._api, node))
+                self._configz_has_worked, self._configz_fault = True, None
+            except KubeletError as error:
+                if source == "configz":
+                    raise
+                self._configz_fault = str(error)
+        if self._settings is not None:
+            return self._settings
+        try:
+            return self._keep(*configfile.read(self._config, self._socket))
+        except KubeletError as error:
+            reasons = "; ".join(filter(None, [self._configz_fault, str(error)]))
+            raise KubeletError(f"cannot learn the kubelet's configuration: {reasons}") from error
+
+    def _keep(self, document: Mapping[str, Any], source: str) -> Settings:
+        self._settings = settings = parse(document, source)
+        if self._announced != (settings, source):
+            self._announced = settings, source
+            fields = {"source": source, "policy": settings.policy.topology, "scope": settings.policy.scope}
+            if self._configz_fault and not source.startswith("https:"):
+                fields["configz"] = self._configz_fault
+            log.info("read the kubelet's configuration", extra=fields)
+        return settings

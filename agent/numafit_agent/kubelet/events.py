@@ -1,0 +1,97 @@
+"""File events in the kubelet's folders. They say only that it is worth looking."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from asyncinotify import Event, Inotify, Mask
+
+from numafit_agent.kubelet import checkpoints
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+_MASK = Mask.CREATE | Mask.DELETE | Mask.MOVED_TO | Mask.ONLYDIR
+# The kubelet rewrites the DRA file just before it lets go of a pod, even where DRA is not in use.
+# No other file marks that moment.
+_STATE_FILES = {checkpoints.CPU_FILE, checkpoints.MEMORY_FILE, "dra_manager_state"}
+
+
+class Watcher:
+    def __init__(
+        self,
+        kubelet_root: Path,
+        plugin_dir: Path,
+        *,
+        on_state: Callable[[], None],
+        on_device_checkpoint: Callable[[], None],
+        on_socket: Callable[[], None],
+    ) -> None:
+        self._pods = kubelet_root / "pods"
+        self._directories = {kubelet_root, self._pods, kubelet_root / "pod-resources", plugin_dir}
+        self._on_state = on_state
+        self._on_device_checkpoint = on_device_checkpoint
+        self._on_socket = on_socket
+        self._inotify: Inotify | None = None
+        self._watched: set[Path] = set()
+        self._complaint = ""
+
+    async def run(self) -> None:
+        try:
+            self._inotify = Inotify()
+        except OSError as error:
+            self._complain(error)
+        with self._inotify or contextlib.nullcontext():
+            while True:
+                self._catch_up()
+                while (event := await self._next_event()) is not None:
+                    directory = event.watch.path if event.watch else None
+                    name = str(event.name or "")
+                    if Mask.IGNORED in event.mask and directory:
+                        self._watched.discard(directory)
+                    if directory is None or directory / name in self._directories:
+                        # The queue has overflowed, or one of the folders has come or gone.
+                        break
+                    self._dispatch(directory, name, event.mask)
+
+    def _catch_up(self) -> None:
+        self._add_watches()
+        self._on_socket()
+        self._on_device_checkpoint()
+
+    async def _next_event(self) -> Event | None:
+        """None each second for as long as some folder cannot be watched."""
+        if self._inotify is None:
+            await asyncio.sleep(_POLL_SECONDS)
+            return None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None if self._watched == self._directories else _POLL_SECONDS):
+                return await self._inotify.get()
+        return None
+
+    def _dispatch(self, directory: Path, name: str, mask: Mask) -> None:
+        if name == checkpoints.DEVICE_FILE:
+            self._on_device_checkpoint()
+        elif name.endswith(".sock"):
+            self._on_socket()
+        elif name in _STATE_FILES or (directory == self._pods and Mask.CREATE in mask):
+            self._on_state()
+
+    def _add_watches(self) -> None:
+        if self._inotify is None:
+            return
+        for directory in self._directories - self._watched:
+            try:
+                self._inotify.add_watch(directory, _MASK)
+                self._watched.add(directory)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                self._complain(error)
+
+    def _complain(self, error: OSError) -> None:
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            log.warning("cannot watch the kubelet's files; polling instead", extra={"reason": str(error)})

@@ -1,0 +1,147 @@
+"""The kubelet's PodResources API: which pods are active, and what can be allocated."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import grpc
+from msgspec import Struct
+
+from numafit.errors import NumafitError
+from numafit.node import MemoryBlock
+from numafit_deviceplugins import sockets
+from numafit_proto import podresources_pb2 as pb
+from numafit_proto import podresources_pb2_grpc as rpc
+
+_CALL_SECONDS = 5
+
+Locality = tuple[int, ...]
+
+
+class KubeletError(NumafitError):
+    """The kubelet's state could not be read whole."""
+
+
+class Assignment(Struct, frozen=True):
+    """What one container was given."""
+
+    cpus: frozenset[int] = frozenset()
+    memory: tuple[MemoryBlock, ...] = ()
+    """Sorted."""
+    devices: Mapping[tuple[str, str], Locality] = {}
+    """Resource name and device ID -> NUMA nodes."""
+
+
+class ListedPod(Struct, frozen=True):
+    namespace: str
+    name: str
+    containers: Mapping[str, Assignment]
+    """Without plain init containers, which the kubelet leaves out."""
+
+
+class Allocatable(Struct, frozen=True):
+    cpus: frozenset[int] = frozenset()
+    memory: Mapping[tuple[int, str], int] = {}
+    """NUMA node and type -> bytes."""
+    devices: Mapping[str, Mapping[str, Locality]] = {}
+    """Resource name -> healthy device ID -> NUMA nodes."""
+
+
+class Client:
+    def __init__(self, kubelet_root: Path) -> None:
+        self.socket = kubelet_root / "pod-resources" / sockets.KUBELET_SOCKET
+        self._connection: (
+            tuple[sockets.Identity, grpc.aio.Channel, rpc.PodResourcesListerAsyncStub] | None
+        ) = None
+
+    def incarnation(self) -> sockets.Identity:
+        """Differs for each run of the kubelet."""
+        if (identity := sockets.identity(self.socket)) is None:
+            reason = sockets.connect_error(self.socket) or "it is being replaced"
+            raise KubeletError(f"cannot reach the kubelet at {self.socket}: {reason}")
+        return identity
+
+    async def list(self) -> tuple[ListedPod, ...]:
+        try:
+            response = await (await self._stub()).List(pb.ListPodResourcesRequest(), timeout=_CALL_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise await self._failure("List", error) from error
+        return parse_list(response)
+
+    async def allocatable(self) -> Allocatable:
+        try:
+            call = (await self._stub()).GetAllocatableResources
+            response = await call(pb.AllocatableResourcesRequest(), timeout=_CALL_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise await self._failure("GetAllocatableResources", error) from error
+        return parse_allocatable(response)
+
+    async def is_served(self, resource: str) -> bool:
+        try:
+            return resource in (await self.allocatable()).devices
+        except KubeletError:
+            return False
+
+    async def aclose(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            # Calls that other tasks have under way must end by themselves, not be cancelled.
+            await connection[1].close(grace=_CALL_SECONDS + 1)
+
+    async def _stub(self) -> "rpc.PodResourcesListerAsyncStub":
+        identity = self.incarnation()
+        if self._connection and self._connection[0] != identity:
+            await self.aclose()
+        if self._connection is None:
+            channel = sockets.channel(self.socket)
+            self._connection = identity, channel, rpc.PodResourcesListerStub(channel)
+        return self._connection[2]
+
+    async def _failure(self, method: str, error: grpc.aio.AioRpcError) -> KubeletError:
+        if error.code() is not grpc.StatusCode.UNAVAILABLE:
+            return KubeletError(f"PodResources {method} failed: {error.details()}")
+        # A new channel dials at once, where this one would back off for up to two minutes.
+        await self.aclose()
+        reason = sockets.connect_error(self.socket) or "the connection broke"
+        return KubeletError(f"cannot reach the kubelet at {self.socket}: {reason}")
+
+
+def parse_list(response: pb.ListPodResourcesResponse) -> tuple[ListedPod, ...]:
+    return tuple(
+        ListedPod(
+            pod.namespace, pod.name, {container.name: _assignment(container) for container in pod.containers}
+        )
+        for pod in response.pod_resources
+    )
+
+
+def parse_allocatable(response: pb.AllocatableResourcesResponse) -> Allocatable:
+    devices: dict[str, dict[str, Locality]] = {}
+    for (resource, device), numa in _devices(response.devices).items():
+        devices.setdefault(resource, {})[device] = numa
+    memory = {
+        (node.ID, entry.memory_type): entry.size for entry in response.memory for node in entry.topology.nodes
+    }
+    return Allocatable(frozenset(response.cpu_ids), memory, devices)
+
+
+def _assignment(container: pb.ContainerResources) -> Assignment:
+    blocks = (
+        MemoryBlock(entry.memory_type, entry.size, _nodes(entry.topology)) for entry in container.memory
+    )
+    return Assignment(frozenset(container.cpu_ids), tuple(sorted(blocks)), _devices(container.devices))
+
+
+def _nodes(topology: pb.TopologyInfo) -> Locality:
+    return tuple(sorted([node.ID for node in topology.nodes if node.ID >= 0]))
+
+
+def _devices(entries: Iterable[pb.ContainerDevices]) -> dict[tuple[str, str], Locality]:
+    """A device on several NUMA nodes comes once for each."""
+    devices: dict[tuple[str, str], Locality] = {}
+    for entry in entries:
+        numa = _nodes(entry.topology)
+        resource = entry.resource_name
+        for device in entry.device_ids:
+            key = resource, device
+            devices[key] = tuple(sorted({*devices[key], *numa})) if key in devices else numa
+    return devices

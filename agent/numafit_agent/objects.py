@@ -1,0 +1,52 @@
+"""The few fields of its Node and Pods that the agent reads."""
+
+from msgspec import Struct, field
+
+from numafit.kube.meta import Object
+
+
+class _PodStatus(Struct, frozen=True, rename="camel"):
+    phase: str = ""
+    start_time: str | None = None
+
+
+class Pod(Object, frozen=True):
+    status: _PodStatus = _PodStatus()
+
+    @property
+    def kubelet_uid(self) -> str:
+        """The kubelet knows a static pod by another UID than its mirror in the API has."""
+        return self.metadata.annotations.get("kubernetes.io/config.mirror", self.metadata.uid)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def started(self) -> bool:
+        """The kubelet reports on a pod only once it has admitted or refused it."""
+        return self.status.start_time is not None
+
+
+class _Address(Struct, frozen=True):
+    type: str
+    address: str
+
+
+class _Endpoint(Struct, frozen=True):
+    port: int = field(default=0, name="Port")
+
+
+class _Endpoints(Struct, frozen=True, rename="camel"):
+    kubelet_endpoint: _Endpoint = _Endpoint()
+
+
+class _NodeStatus(Struct, frozen=True, rename="camel"):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+    addresses: tuple[_Address, ...] = ()
+    daemon_endpoints: _Endpoints = _Endpoints()
+
+
+class Node(Object, frozen=True):
+    status: _NodeStatus = field(default_factory=_NodeStatus)

@@ -1,0 +1,81 @@
+"""One reading of the node, with no plugins served: for a look at what the agent would publish."""
+
+import asyncio
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from numafit.errors import NumafitError
+from numafit.kube.client import ApiError, Client
+from numafit.kube.mirror import Mirror
+from numafit.machine import Machine
+from numafit.nrt import codec, schema
+from numafit_agent.config import Config, node_name
+from numafit_agent.exporter import publisher, state
+from numafit_agent.exporter.pacing import PATIENCE_SECONDS
+from numafit_agent.exporter.reader import Reader
+from numafit_agent.hardware import inventory, nvml
+from numafit_agent.kubelet import podresources
+from numafit_agent.objects import Node, Pod
+from numafit_deviceplugins import pools, sockets
+from numafit_deviceplugins.grants import OpenGrants
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.1
+
+
+async def run(config: Config, *, write: bool) -> dict[str, Any]:
+    """Returns the NRT. Unless it is to be written, the API server is optional."""
+    name = node_name(config)
+    kubelet = podresources.Client(Path(config.kubelet.root_dir))
+    kubelet.incarnation()
+    machine = nvml.enrich(inventory.read_machine(Path(config.root)))
+    async with (
+        Client(Path(config.kubeconfig) if config.kubeconfig else None) as api,
+        contextlib.aclosing(kubelet),
+    ):
+        try:
+            node: Node | None = await api.get(f"/api/v1/nodes/{name}", Node)
+        except ApiError as error:
+            if write:
+                raise
+            log.warning(
+                "going on without the API server: some pod UIDs may be missing", extra={"reason": str(error)}
+            )
+            node = None
+        pods = Mirror(api, "/api/v1/pods", Pod, field_selector=f"spec.nodeName={name}") if node else None
+        topology = await _settled(
+            config, machine, Reader(config.kubelet, kubelet, api, OpenGrants()), node, pods
+        )
+        if write and node:
+            await publisher.Publisher(api, name).publish(node, topology)
+    return publisher.manifest(name, node, topology, {})
+
+
+async def _settled(
+    config: Config, machine: Machine, reader: Reader, node: Node | None, pods: Mirror[Pod] | None
+) -> schema.Topology:
+    """Reads until two readings agree: without the API, that is what rules out a half-admitted pod."""
+    plugin_dir = Path(config.kubelet.device_plugin_dir)
+    ours = [
+        p for p in pools.build(config.pools, machine) if not sockets.live_rival(plugin_dir, p.config.resource)
+    ]
+    previous = None
+    trouble = ""
+    for _ in range(round(PATIENCE_SECONDS / _PAUSE_SECONDS)):
+        if pods:
+            await pods.list()
+        try:
+            reading = await reader.read(node, pods.objects if pods else None)
+            result = state.build(reading, machine, ours, state.Recollection())
+        except podresources.KubeletError as error:
+            previous, trouble = None, str(error)
+        else:
+            topology = codec.encode(result.with_doubts_as_gaps(), result.pod_names)
+            if topology == previous:
+                return topology
+            previous, trouble = topology, "the node's pods keep changing"
+        await asyncio.sleep(_PAUSE_SECONDS)
+    raise NumafitError(trouble)

@@ -1,0 +1,3 @@
+from numafit_cli.main import main
+
+main()

@@ -1,0 +1,38 @@
+"""Structured logs on stderr: one line per event, as JSON or as `key=value` text."""
+
+import datetime
+import json
+import logging
+
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, *, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(
+            timespec="milliseconds"
+        )
+        head = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        if self._as_json:
+            return json.dumps(head | fields, default=str)
+        # Values are quoted, so that no text from a pod or a device can begin a line of its own.
+        return " ".join(
+            [*head.values(), *(f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())]
+        )
+
+
+def configure(level: str, style: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json=style == "json"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    # Only our own packages get more talkative: libraries log request headers at debug level.
+    for package in ("numafit", "numafit_agent", "numafit_deviceplugins"):
+        logging.getLogger(package).setLevel(level.upper())

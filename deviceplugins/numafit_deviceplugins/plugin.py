@@ -1,0 +1,172 @@
+"""The life cycle of a pool's device plugin: wait for the kubelet, serve, register, and begin again."""
+
+import asyncio
+import contextlib
+import enum
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import grpc
+
+from numafit_deviceplugins import sockets
+from numafit_deviceplugins.grants import OpenGrants
+from numafit_deviceplugins.pool import Pool
+from numafit_deviceplugins.service import Service
+from numafit_proto import deviceplugin_pb2 as pb
+from numafit_proto import deviceplugin_pb2_grpc as rpc
+
+log = logging.getLogger(__name__)
+
+# The kubelet itself allows 10 s for dialling back.
+_REGISTER_SECONDS = 12
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 2.0
+_LONGEST_SOCKET_PATH = 107
+
+
+class Phase(enum.StrEnum):
+    EMPTY = "empty"
+    WAITING = "waiting"
+    SERVING = "serving"
+    ASIDE = "standing-aside"
+
+
+class Plugin:
+    """`is_served(resource)` says whether the kubelet has healthy devices of a resource."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        directory: Path,
+        grants: OpenGrants,
+        *,
+        is_served: Callable[[str], Awaitable[bool]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.pool = pool
+        self.phase = Phase.EMPTY
+        self.detail = "it has no devices"
+        self.registrations = 0
+        self.allocations = {True: 0, False: 0}
+        """By whether they were granted."""
+        self._directory = directory
+        self._grants = grants
+        self._is_served = is_served
+        self._on_change = on_change
+        self._wake = asyncio.Event()
+        self._lost = asyncio.Event()
+
+    @property
+    def resource(self) -> str:
+        return self.pool.config.resource
+
+    def update(self, pool: Pool) -> None:
+        if pool != self.pool:
+            self.pool = pool
+            if self.phase is Phase.EMPTY and pool.members:
+                self._enter(Phase.WAITING, "it is about to register")
+            self.check()
+            self._on_change()
+
+    def check(self) -> None:
+        """Has the plugin look at the sockets again."""
+        self._wake.set()
+
+    def register_again(self) -> None:
+        self._lost.set()
+        self.check()
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        # A node with no such hardware should not advertise a count of zero.
+        while not self.pool.members:
+            await self._pause(None)
+        clock = asyncio.get_running_loop().time
+        delay = _FIRST_RETRY_SECONDS
+        while True:
+            began = clock()
+            await self._attempt()
+            lasted = clock() - began > _LONGEST_RETRY_SECONDS
+            delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
+            await self._pause(delay)
+
+    async def _attempt(self) -> None:
+        kubelet = self._directory / sockets.KUBELET_SOCKET
+        path = sockets.new_path(self._directory, self.resource)
+        if len(bytes(path.absolute())) > _LONGEST_SOCKET_PATH:
+            self._enter(Phase.WAITING, f"the path {self._directory} is too long for a unix socket")
+        # A starting kubelet deletes all sockets before it listens, so ours is safe only from then on.
+        elif error := sockets.connect_error(kubelet):
+            self._enter(Phase.WAITING, f"cannot reach the kubelet at {kubelet}: {error.strerror or error}")
+        elif rival := sockets.live_rival(self._directory, self.resource):
+            self._enter(Phase.ASIDE, f"the plugin at {rival} serves it")
+        elif await self._is_served(self.resource):
+            self._enter(Phase.ASIDE, "another plugin serves it")
+        else:
+            await self._serve(kubelet, path)
+
+    async def _serve(self, kubelet: Path, path: Path) -> None:
+        lost = self._lost = asyncio.Event()
+
+        def on_stream_end() -> None:
+            lost.set()
+            self.check()
+
+        service = Service(self.pool, self._grants, on_stream_end=on_stream_end, on_allocate=self._count)
+        server = grpc.aio.server()
+        rpc.add_DevicePluginServicer_to_server(service, server)
+        try:
+            server.add_insecure_port(f"unix:{path.absolute()}")
+        except RuntimeError:
+            self._enter(Phase.WAITING, f"cannot create a socket in {self._directory}; is it writable?")
+            return
+        try:
+            await server.start()
+            known = sockets.identity(kubelet)
+            async with sockets.channel(kubelet) as channel:
+                request = pb.RegisterRequest(
+                    version="v1beta1", endpoint=path.name, resource_name=self.resource
+                )
+                await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
+            self.registrations += 1
+            await self._follow(service, lambda: sockets.identity(kubelet) == known and path.exists())
+        except grpc.aio.AioRpcError as error:
+            self._enter(Phase.WAITING, f"the kubelet did not register it: {error.details()}")
+        finally:
+            await server.stop(None)
+            with contextlib.suppress(OSError):
+                path.unlink()
+        # Our own socket's going wakes us too, and must not turn a lasting failure into a busy loop.
+        await asyncio.sleep(_FIRST_RETRY_SECONDS)
+        self._wake.clear()
+
+    async def _follow(self, service: Service, sockets_intact: Callable[[], bool]) -> None:
+        self._enter(Phase.SERVING, "it is registered")
+        while not self._lost.is_set() and sockets_intact():
+            if rival := sockets.live_rival(self._directory, self.resource):
+                # Stay connected, and silent: the kubelet cleans up by resource name, so our leaving
+                # would disconnect the newcomer.
+                self._enter(Phase.ASIDE, f"the plugin at {rival} serves it")
+                await self._pause(_LONGEST_RETRY_SECONDS)
+            elif self.phase is Phase.ASIDE:
+                break
+            else:
+                service.advertise(self.pool)
+                await self._pause(None)
+        self._enter(Phase.WAITING, "its connection to the kubelet has ended")
+
+    async def _pause(self, seconds: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._wake.wait(), seconds)
+        self._wake.clear()
+
+    def _count(self, granted: bool) -> None:
+        self.allocations[granted] += 1
+
+    def _enter(self, phase: Phase, detail: str) -> None:
+        if (phase, detail) != (self.phase, self.detail):
+            self.phase, self.detail = phase, detail
+            level = logging.WARNING if phase is Phase.ASIDE else logging.INFO
+            log.log(level, f"plugin {phase}", extra={"resource": self.resource, "reason": detail})
+            self._on_change()

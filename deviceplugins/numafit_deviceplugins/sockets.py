@@ -1,0 +1,69 @@
+"""The kubelet's unix sockets, and ours beside them."""
+
+import contextlib
+import re
+import secrets
+import socket
+from pathlib import Path
+
+import grpc
+
+KUBELET_SOCKET = "kubelet.sock"
+_OURS = "numafit-*.sock"
+# A socket does not say which resource it serves, so other plugins are known by their sockets' names.
+_RIVALS = {"nvidia.com/gpu": ("nvidia-gpu.sock", "nvidia.sock", "nvidiaGPU*.sock")}
+
+Identity = tuple[int, int]
+
+
+def channel(path: Path) -> grpc.aio.Channel:
+    options = [
+        # The default authority is the encoded path, which Go servers may refuse.
+        ("grpc.default_authority", "localhost"),
+        # A shared pool would carry a dead kubelet's back-off over to its successor.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_receive_message_length", 64 << 20),
+    ]
+    return grpc.aio.insecure_channel(f"unix:{path.absolute()}", options=options)
+
+
+def identity(path: Path) -> Identity | None:
+    """Differs for each socket that has had this path; None if there is none."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def connect_error(path: Path) -> OSError | None:
+    """None if something listens on the socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            return error
+    return None
+
+
+def new_path(directory: Path, resource: str) -> Path:
+    """A path that no other server has had, so that closing one never unlinks its successor's."""
+    short_name = re.sub("[^A-Za-z0-9]", "-", resource.rpartition("/")[2])[:13]
+    return directory / _OURS.replace("*", f"{short_name}-{secrets.token_hex(3)}")
+
+
+def remove_abandoned(directory: Path) -> None:
+    """Removes the sockets that killed agents left."""
+    for path in directory.glob(_OURS):
+        if isinstance(connect_error(path), ConnectionRefusedError):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def live_rival(directory: Path, resource: str) -> str | None:
+    """The socket of another vendor's running plugin for this resource."""
+    paths = (path for pattern in _RIVALS.get(resource, ()) for path in directory.glob(pattern))
+    return next((path.name for path in paths if connect_error(path) is None), None)

@@ -1,0 +1,176 @@
+"""Requests to the API server, in raw JSON.
+
+The `kubernetes` package supplies credentials and TLS settings. Its generated models would double the
+process's memory, so answers are decoded straight into small structs.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import aiohttp
+import msgspec
+
+from numafit.errors import NumafitError
+
+T = TypeVar("T")
+
+MERGE_PATCH = "application/merge-patch+json"
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
+
+
+class ApiError(NumafitError):
+    """`status` is the HTTP status, or None if there was no answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Status(msgspec.Struct):
+    message: str = ""
+    code: int | None = None
+
+
+class Client:
+    """Credentials are loaded at the first request, and again after they are refused.
+
+    They come from `kubeconfig`, else $KUBECONFIG, else the pod's service account, else ~/.kube/config.
+    """
+
+    def __init__(self, kubeconfig: Path | None = None, *, user_agent: str = "numafit") -> None:
+        self._kubeconfig = kubeconfig
+        self._credentials: tuple[Any, ssl.SSLContext] | None = None
+        self._loading = asyncio.Lock()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket),
+            headers={"User-Agent": user_agent},
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._session.close()
+
+    async def get(self, path: str, kind: type[T], params: Mapping[str, str] | None = None) -> T:
+        async with self.open("GET", path, params=params) as response:
+            return _decode(await response.read(), kind, path)
+
+    async def send(
+        self, method: str, path: str, body: object, kind: type[T], *, content_type: str = "application/json"
+    ) -> T:
+        data = msgspec.json.encode(body)
+        async with self.open(method, path, data=data, content_type=content_type) as response:
+            return _decode(await response.read(), kind, path)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, str] | None = None,
+        data: bytes | None = None,
+        content_type: str = "application/json",
+        timeout: aiohttp.ClientTimeout = _REQUEST_TIMEOUT,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response. Any failure, also while its body is read, is an ApiError."""
+        configuration, tls = await self._load()
+        try:
+            async with self._session.request(
+                method,
+                configuration.host.rstrip("/") + path,
+                params=params,
+                data=data,
+                headers={"Content-Type": content_type, **await self.authorization()},
+                ssl=tls,
+                server_hostname=configuration.tls_server_name or None,
+                proxy=configuration.proxy,
+                timeout=timeout,
+            ) as response:
+                if response.status == 401:
+                    self._credentials = None
+                if response.status >= 300:
+                    raise ApiError(f"{method} {path}: {_explain(await response.read())}", response.status)
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            reason = str(error) or type(error).__name__
+            raise ApiError(f"cannot reach the API server at {configuration.host}: {reason}") from error
+
+    async def authorization(self) -> dict[str, str]:
+        """The header that carries our token; empty where a client certificate is used."""
+        configuration, _ = await self._load()
+        return {auth["key"]: auth["value"] for auth in (await configuration.auth_settings()).values()}
+
+    async def new_tls_context(self) -> ssl.SSLContext:
+        """A context of the caller's own that trusts the cluster's CA and presents our certificate, if any."""
+        configuration, _ = await self._load()
+        return _tls_context(configuration)
+
+    async def _load(self) -> tuple[Any, ssl.SSLContext]:
+        async with self._loading:
+            if self._credentials is None:
+                try:
+                    configuration = await _load_configuration(self._kubeconfig)
+                    self._credentials = configuration, _tls_context(configuration)
+                # The loader lets YAML, key and type errors of a damaged file through as they are.
+                except Exception as error:
+                    source = (
+                        self._kubeconfig or os.environ.get("KUBECONFIG") or "a service account or ~/.kube"
+                    )
+                    raise ApiError(f"cannot load Kubernetes credentials from {source}: {error}") from error
+            return self._credentials
+
+
+async def _load_configuration(kubeconfig: Path | None) -> Any:
+    # This import takes long enough to stall the event loop.
+    package = await asyncio.to_thread(importlib.import_module, "kubernetes.aio")
+    configuration = package.client.Configuration()
+    path = str(kubeconfig) if kubeconfig else os.environ.get("KUBECONFIG")
+    if not path and "KUBERNETES_SERVICE_HOST" in os.environ:
+        package.config.load_incluster_config(client_configuration=configuration)
+    else:
+        await package.config.load_kube_config(path, client_configuration=configuration, persist_config=False)
+    return configuration
+
+
+def _tls_context(configuration: Any) -> ssl.SSLContext:
+    rest = importlib.import_module("kubernetes.aio.client.rest")
+    context: ssl.SSLContext = rest.RESTClientObject(configuration).ssl_context
+    # Python 3.13 turns this on; the CAs of older clusters lack extensions that it demands.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A quiet watch looks like one whose server has vanished; TCP probes tell them apart in 30 s."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 15), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
+
+
+def _decode(body: bytes, kind: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise ApiError(f"{path} gave an unreadable answer: {error}") from error
+
+
+def _explain(body: bytes) -> str:
+    try:
+        return msgspec.json.decode(body, type=Status).message
+    except msgspec.DecodeError:
+        return body[:200].decode(errors="replace").strip()

@@ -1,0 +1,47 @@
+"""The endpoints that Kubernetes and Prometheus expect of a daemon: /healthz, /readyz and /metrics."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable
+
+import prometheus_client
+from aiohttp import web
+
+from numafit import address
+from numafit.errors import NumafitError
+
+
+def application(
+    problems: Callable[[], Iterable[str]], registry: prometheus_client.CollectorRegistry
+) -> web.Application:
+    """`problems()` says why the daemon is not ready."""
+
+    async def healthz(request: web.Request) -> web.Response:
+        # A task that dies ends the process, so answering at all is the whole test.
+        return web.Response(text="ok\n")
+
+    async def readyz(request: web.Request) -> web.Response:
+        text = "".join(f"{problem}\n" for problem in problems())
+        return web.Response(text=text or "ok\n", status=503 if text else 200)
+
+    async def metrics(request: web.Request) -> web.Response:
+        headers = {"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, listen: str) -> AsyncIterator[None]:
+    host, port = address.parse(listen)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port).start()
+        except OSError as error:
+            raise NumafitError(f"cannot listen on {listen}: {error.strerror or error}") from error
+        yield
+    finally:
+        await runner.cleanup()

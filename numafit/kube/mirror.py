@@ -1,0 +1,157 @@
+"""A local copy of a collection, kept current by list and watch."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Generic, TypeVar
+
+import aiohttp
+import msgspec
+
+from numafit.kube.client import ApiError, Client, Status
+from numafit.kube.meta import Object
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T", bound=Object)
+Key = tuple[str, str]
+
+_PAGE_SIZE = 500
+_WATCH_SECONDS = (300, 600)
+_FIRST_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 5.0
+
+
+class _ListMetadata(msgspec.Struct, rename={"version": "resourceVersion", "next_page": "continue"}):
+    version: str = ""
+    next_page: str = ""
+
+
+class _Page(msgspec.Struct):
+    metadata: _ListMetadata
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Mirror(Generic[T]):
+    """`on_change(old, new)` is called for each difference, with None for an object that is absent.
+
+    `on_sync()` is called whenever a list has made the copy current.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[T],
+        *,
+        field_selector: str = "",
+        on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
+        on_sync: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.objects: dict[Key, T] = {}
+        self.problem: str | None = f"{path} has not been listed yet"
+        """Why the copy may be out of date, or None while it is current."""
+        self._client = client
+        self._path = path
+        self._decoder = msgspec.json.Decoder(kind)
+        self._selector = {"fieldSelector": field_selector} if field_selector else {}
+        self._on_change = on_change
+        self._on_sync = on_sync
+
+    async def run(self) -> None:
+        """Runs until cancelled. Any failure, an expired watch included, leads to a fresh list."""
+        clock = asyncio.get_running_loop().time
+        delay = _FIRST_RETRY_SECONDS
+        while True:
+            began = clock()
+            try:
+                version = await self.list()
+                while True:
+                    version = await self._watch(version)
+                    # A server that ends each watch at once must not make us spin.
+                    await asyncio.sleep(_FIRST_RETRY_SECONDS)
+            except (ApiError, msgspec.DecodeError) as error:
+                if str(error) != self.problem:
+                    log.warning("watch interrupted", extra={"path": self._path, "reason": str(error)})
+                self.problem = str(error)
+            lasted = clock() - began > _LONGEST_RETRY_SECONDS
+            delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
+            await asyncio.sleep(delay * random.uniform(0.5, 1))
+
+    async def list(self) -> str:
+        """Makes the copy current, and returns its resource version."""
+        seen: set[Key] = set()
+        next_page = ""
+        while True:
+            params = {**self._selector, "limit": str(_PAGE_SIZE), "continue": next_page}
+            page = await self._client.get(self._path, _Page, params)
+            seen.update(self._store(raw) for raw in page.items or ())
+            if not (next_page := page.metadata.next_page):
+                break
+        for key in self.objects.keys() - seen:
+            self._set(key, None)
+        self.problem = None
+        self._on_sync()
+        return page.metadata.version
+
+    async def _watch(self, version: str) -> str:
+        seconds = random.randint(*_WATCH_SECONDS)
+        params: Mapping[str, str] = {
+            **self._selector,
+            "watch": "1",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        timeout = aiohttp.ClientTimeout(total=seconds + 30, sock_connect=5)
+        async with self._client.open("GET", self._path, params=params, timeout=timeout) as response:
+            async for line in _lines(response.content):
+                event = msgspec.json.decode(line, type=_Event)
+                if event.type == "ERROR":
+                    status = msgspec.json.decode(event.object, type=Status)
+                    raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code)
+                metadata = msgspec.json.decode(event.object, type=Object).metadata
+                version = metadata.resource_version
+                if event.type == "DELETED":
+                    self._set((metadata.namespace, metadata.name), None)
+                elif event.type in ("ADDED", "MODIFIED"):
+                    self._store(event.object)
+        return version
+
+    def _store(self, raw: msgspec.Raw) -> Key:
+        new: T | None
+        try:
+            new = self._decoder.decode(raw)
+            metadata = new.metadata
+        except msgspec.ValidationError as error:
+            # One odd object must not stop the others from being followed.
+            new, metadata = None, msgspec.json.decode(raw, type=Object).metadata
+            log.warning(
+                "object ignored", extra={"path": self._path, "object": metadata.name, "reason": str(error)}
+            )
+        key = metadata.namespace, metadata.name
+        self._set(key, new)
+        return key
+
+    def _set(self, key: Key, new: T | None) -> None:
+        old = self.objects.pop(key, None)
+        if new is not None:
+            self.objects[key] = new
+        if old != new:
+            self._on_change(old, new)
+
+
+async def _lines(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+    """Unlike aiohttp's own line reader, this one takes lines as long as any object."""
+    rest = b""
+    async for chunk in stream.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            if line.strip():
+                yield line

@@ -1,0 +1,131 @@
+"""From a node's state to its NodeResourceTopology, and back."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from numafit import cpuset, quantity
+from numafit.errors import InputError
+from numafit.node import CPU, Memory, NodeState, Zone, is_memory
+from numafit.nrt import attributes, fingerprint, schema
+from numafit.policy import Policy
+
+_LEGACY_POLICIES = {
+    "single-numa-node": "SingleNUMANode",
+    "restricted": "Restricted",
+    "best-effort": "BestEffort",
+}
+_LEGACY_SCOPES = {"container": "ContainerLevel", "pod": "PodLevel"}
+
+
+def encode(state: NodeState, pod_names: Iterable[tuple[str, str]]) -> schema.Topology:
+    """`pod_names` has the namespace and name of each pod that the state includes."""
+    policy = state.policy
+    values = {
+        schema.POLICY: policy.topology,
+        schema.SCOPE: policy.scope,
+        schema.MAX_NUMA_NODES: dict(policy.topology_options).get("max-allowable-numa-nodes", "8"),
+        schema.FINGERPRINT: fingerprint.of(pod_names),
+        schema.FINGERPRINT_METHOD: "all",
+        **attributes.encode(state),
+    }
+    return schema.Topology(
+        topology_policies=_legacy_policies(policy),
+        attributes=tuple(schema.Attribute(name, value) for name, value in values.items()),
+        zones=encode_zones(state),
+    )
+
+
+def encode_zones(state: NodeState) -> tuple[schema.Zone, ...]:
+    cpus: dict[int, set[int]] = {}
+    for core in state.cpus.cores:
+        cpus.setdefault(core.numa, set()).update(core.cpus)
+    return tuple(
+        schema.Zone(
+            name=_zone_name(zone.id),
+            type=schema.NUMA_ZONE_TYPE,
+            costs=tuple(schema.Cost(_zone_name(other), distance) for other, distance in zone.distances),
+            resources=tuple(_zone_resources(state, zone, cpus.get(zone.id, set()))),
+        )
+        for zone in state.zones
+    )
+
+
+def _zone_name(zone_id: int) -> str:
+    return f"{schema.NUMA_ZONE_PREFIX}{zone_id}"
+
+
+def _legacy_policies(policy: Policy) -> tuple[str, ...]:
+    if policy.topology in _LEGACY_POLICIES and policy.scope in _LEGACY_SCOPES:
+        return (_LEGACY_POLICIES[policy.topology] + _LEGACY_SCOPES[policy.scope],)
+    return ("None",)
+
+
+def _zone_resources(state: NodeState, zone: Zone, cpus: set[int]) -> Iterator[schema.ZoneResource]:
+    if cpus:
+        counts = (len(cpus), len(cpus - state.cpus.reserved), len(cpus & state.free_cpus))
+        yield schema.ZoneResource(CPU, *map(str, counts))
+    for memory in zone.memory:
+        sizes = (memory.capacity, memory.allocatable, memory.free)
+        yield schema.ZoneResource(memory.type, *map(quantity.render_bytes, sizes))
+    for resource in state.resources:
+        # Like the kubelet, count a device in every zone that it names, and in none if it names none.
+        total: Counter[str] = Counter()
+        for device in resource.devices:
+            if zone.id in device.numa:
+                total["slots"] += device.slots
+                total["healthy"] += device.slots - device.unhealthy
+                total["free"] += device.free
+        if total["slots"]:
+            yield schema.ZoneResource(
+                resource.name, str(total["slots"]), str(total["healthy"]), str(total["free"])
+            )
+
+
+def decode(topology: schema.Topology) -> NodeState:
+    """The state that a numafit agent published. Raises InputError for any other object."""
+    values = topology.attribute_map()
+    if (version := values.get(attributes.VERSION)) != attributes.CURRENT_VERSION:
+        raise InputError(
+            f"{attributes.VERSION} is {version!r}; this release reads {attributes.CURRENT_VERSION!r}"
+        )
+    try:
+        return NodeState(
+            policy=attributes.decode_policy(
+                values[schema.POLICY], values[schema.SCOPE], values[attributes.POLICY]
+            ),
+            zones=decode_zones(topology, attributes.decode_memory_groups(values[attributes.MEMORY_GROUPS])),
+            cpus=attributes.decode_layout(values[attributes.CORES], values[attributes.RESERVED_CPUS]),
+            free_cpus=cpuset.parse(values[attributes.FREE_CPUS]),
+            resources=attributes.decode_resources(values[attributes.DEVICES]),
+            pods=attributes.decode_pods(values[attributes.PODS]),
+            gaps=attributes.decode_gaps(values[attributes.GAPS]),
+        )
+    except KeyError as error:
+        raise InputError(f"the attribute {error} is missing") from error
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def decode_zones(topology: schema.Topology, groups: Mapping[int, attributes.MemoryGroup]) -> tuple[Zone, ...]:
+    zones = []
+    for zone in topology.zones:
+        if zone.type == schema.NUMA_ZONE_TYPE:
+            number = zone_id(zone.name)
+            group = groups.get(number) or attributes.MemoryGroup(0, ())
+            distances = tuple(sorted((zone_id(cost.name), cost.value) for cost in zone.costs))
+            memory = tuple(
+                Memory(
+                    r.name, *(int(quantity.parse(size)) for size in (r.capacity, r.allocatable, r.available))
+                )
+                for r in zone.resources
+                if is_memory(r.name)
+            )
+            zones.append(Zone(number, distances, memory, group.blocks, group.zones))
+    return tuple(sorted(zones, key=lambda zone: zone.id))
+
+
+def zone_id(name: str) -> int:
+    digits = name.removeprefix(schema.NUMA_ZONE_PREFIX)
+    if digits == name or not digits.isdecimal() or int(digits) >= schema.ZONE_ID_LIMIT:
+        raise ValueError(f"the zone name {name!r} is not node-0 to node-{schema.ZONE_ID_LIMIT - 1}")
+    return int(digits)

@@ -1,0 +1,66 @@
+"""The kubelet settings that decide how a pod is aligned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+Options = tuple[tuple[str, str], ...]
+
+# The only gates known to change what the CPU and memory managers pin.
+_ALIGNMENT_GATES = (
+    "InPlacePodVerticalScalingExclusiveCPUs",
+    "InPlacePodVerticalScalingExclusiveMemory",
+    "PodLevelResourceManagers",
+    "PodLevelResources",
+)
+
+
+class Policy(Struct, frozen=True, cache_hash=True):
+    """Values are the kubelet's own words, and may be ones that a newer kubelet added."""
+
+    topology: str = "none"
+    scope: str = "container"
+    topology_options: Options = ()
+    cpu_manager: str = "none"
+    cpu_options: Options = ()
+    memory_manager: str = "None"
+    feature_gates: tuple[tuple[str, bool], ...] = ()
+
+    @property
+    def pins_cpus(self) -> bool:
+        return self.cpu_manager == "static"
+
+    @property
+    def pins_memory(self) -> bool:
+        return self.memory_manager == "Static"
+
+
+class _KubeletConfiguration(Struct, rename="camel"):
+    topology_manager_policy: str | None = None
+    topology_manager_scope: str | None = None
+    topology_manager_policy_options: dict[str, str | bool | int] | None = None
+    cpu_manager_policy: str | None = None
+    cpu_manager_policy_options: dict[str, str | bool | int] | None = None
+    memory_manager_policy: str | None = None
+    feature_gates: dict[str, bool] | None = None
+
+
+def from_kubelet_configuration(document: Mapping[str, Any]) -> Policy:
+    """Raises ValueError, naming the key, if a value has the wrong type."""
+    config = msgspec.convert(document, _KubeletConfiguration, strict=False)
+    gates = config.feature_gates or {}
+    return Policy(
+        topology=config.topology_manager_policy or "none",
+        scope=config.topology_manager_scope or "container",
+        topology_options=_options(config.topology_manager_policy_options),
+        cpu_manager=config.cpu_manager_policy or "none",
+        cpu_options=_options(config.cpu_manager_policy_options),
+        memory_manager=config.memory_manager_policy or "None",
+        feature_gates=tuple((gate, gates[gate]) for gate in _ALIGNMENT_GATES if gate in gates),
+    )
+
+
+def _options(options: Mapping[str, str | bool | int] | None) -> Options:
+    return tuple(sorted((name, str(value).lower()) for name, value in (options or {}).items()))

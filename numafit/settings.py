@@ -1,0 +1,192 @@
+"""Reads a YAML or JSON settings file into typed structs, and says exactly what is wrong with one.
+
+The struct decides what a scalar means, not YAML: `"8"` is a number where one is due, and `no` or `007`
+stay text where text is.
+"""
+
+import codecs
+import difflib
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+from numafit.errors import InputError
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+_NULL = "tag:yaml.org,2002:null"
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+def parse(data: bytes, kind: type[T], *, source: str) -> T:
+    """Raises one InputError with a line per fault. A struct may add its own by raising ValueError."""
+    reader = _Reader(source)
+    try:
+        documents = [
+            node for node in yaml.compose_all(text_of(data, source), yaml.SafeLoader) if _given(node)
+        ]
+        if len(documents) > 1:
+            reader.fault(documents[1], "", "a second document begins here; keep all settings in one")
+        result: T = reader.read(documents[0], inspect.type_info(kind), "") if documents else kind()
+    except yaml.YAMLError as error:
+        raise InputError(describe_syntax_error(error, source)) from error
+    except RecursionError as error:
+        raise InputError(f"{source}: nested too deeply") from error
+    if reader.faults:
+        raise InputError("\n".join(reader.faults))
+    return result
+
+
+def text_of(data: bytes, source: str) -> str:
+    """The file's text as YAML can read it, however an editor saved it."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source}:{line}: not UTF-8 text; save the file as UTF-8") from error
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    # YAML takes all JSON except for tabs, which JSON can have only between tokens.
+    return text.replace("\t", " ")
+
+
+def describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        problem = error.problem or ""
+        if "'\\t'" in problem:
+            problem = "a tab stands here; YAML takes only spaces"
+        elif error.context and error.context_mark:
+            problem += f" ({error.context} from line {error.context_mark.line + 1})"
+        return f"{source}:{error.problem_mark.line + 1}: not valid YAML: {problem}"
+    return f"{source}: not valid YAML: {str(error).splitlines()[0]}"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Names the nearest of the known words or, if none is near, all of them."""
+    plain = {re.sub("[-_]", "", name.lower()): name for name in known}
+    if near := difflib.get_close_matches(re.sub("[-_]", "", word.lower()), plain, n=1):
+        return f"did you mean {plain[near[0]]!r}?"
+    return "expected one of " + ", ".join(plain.values())
+
+
+def _given(node: yaml.Node) -> bool:
+    return node.tag != _NULL
+
+
+def _shown(node: yaml.Node) -> str:
+    if isinstance(node, yaml.ScalarNode):
+        return repr(node.value) if _given(node) else "nothing"
+    return "a list" if isinstance(node, yaml.SequenceNode) else "a section"
+
+
+def _paths(kind: inspect.Type) -> Iterable[str]:
+    """The dotted path of every key below a section."""
+    if isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield field.encode_name
+            yield from (f"{field.encode_name}.{path}" for path in _paths(field.type))
+
+
+class _Reader:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self.faults: list[str] = []
+
+    def fault(self, node: yaml.Node, path: str, problem: str) -> None:
+        where = f"{self._source}:{node.start_mark.line + 1}: " + (f"{path}: " if path else "")
+        self.faults.append(where + problem)
+
+    def read(self, node: yaml.Node, kind: inspect.Type, path: str) -> Any:
+        if isinstance(kind, inspect.UnionType):
+            kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+        if isinstance(kind, inspect.StructType):
+            return self._section(node, kind, path)
+        if isinstance(kind, inspect.VarTupleType):
+            if not isinstance(node, yaml.SequenceNode):
+                return self.fault(node, path, f"expected a list, found {_shown(node)}")
+            return tuple(self.read(item, kind.item_type, f"{path}[{n}]") for n, item in enumerate(node.value))
+        if not isinstance(node, yaml.ScalarNode):
+            return self.fault(node, path, f"expected a single value, found {_shown(node)}")
+        try:
+            return _scalar(node.value, kind)
+        except ValueError as error:
+            return self.fault(node, path, str(error))
+
+    def _section(self, node: yaml.Node, kind: inspect.StructType, path: str) -> Any:
+        if not isinstance(node, yaml.MappingNode):
+            return self.fault(node, path, f"expected a section of `key: value` lines, found {_shown(node)}")
+        known_faults = len(self.faults)
+        fields = {field.encode_name: field for field in kind.fields}
+        values = {}
+        for name, (key, value) in self._entries(node, path).items():
+            here = f"{path}.{name}" if path else name
+            if name not in fields:
+                moved = [nested for nested in _paths(kind) if nested.endswith(f".{name}")]
+                hint = f"did you mean {moved[0]!r}?" if moved else suggest(name, fields)
+                self.fault(key, here, f"unknown key; {hint}")
+            elif _given(value):
+                values[fields[name].name] = self.read(value, fields[name].type, here)
+        for name, field in fields.items():
+            if field.required and field.name not in values:
+                self.fault(node, path, f"the key {name!r} is missing")
+        try:
+            return kind.cls(**values) if len(self.faults) == known_faults else None
+        except ValueError as error:
+            return self.fault(node, path, str(error))
+
+    def _entries(self, node: yaml.MappingNode, path: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        inherited: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            if key.tag == _MERGE:
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if isinstance(base, yaml.MappingNode):
+                        inherited = self._entries(base, path) | inherited
+                    else:
+                        self.fault(key, path, f"`<<` takes a section, found {_shown(base)}")
+            elif not isinstance(key, yaml.ScalarNode):
+                self.fault(key, path, f"expected a key, found {_shown(key)}")
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                self.fault(key, path, f"the key {key.value!r} is given twice; it is also on line {first}")
+            else:
+                own[key.value] = key, value
+        return inherited | own
+
+
+def _scalar(text: str, kind: inspect.Type) -> object:
+    if isinstance(kind, inspect.LiteralType):
+        if text not in kind.values:
+            raise ValueError(f"{text!r} is not valid; {suggest(text, map(str, kind.values))}")
+        return text
+    if isinstance(kind, inspect.IntType | inspect.FloatType):
+        return _number(text, kind)
+    if isinstance(kind, inspect.StrType):
+        if "\0" in text or (kind.min_length and not text):
+            raise ValueError("must not be empty or hold a NUL character")
+        return text
+    raise TypeError(f"settings cannot have the type {kind}")
+
+
+def _number(text: str, kind: inspect.IntType | inspect.FloatType) -> float:
+    whole = isinstance(kind, inspect.IntType)
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or (whole and not number.is_integer()):
+        raise ValueError(f"expected a {'whole ' if whole else ''}number, found {text!r}")
+    if kind.ge is not None and number < kind.ge:
+        raise ValueError(f"must be at least {kind.ge}, found {text}")
+    if kind.le is not None and number > kind.le:
+        raise ValueError(f"must be at most {kind.le}, found {text}")
+    return int(number) if whole else number
