@@ -7,7 +7,7 @@ from pathlib import Path
 
 from numafit.kube.client import Client
 from numafit_agent.config import KubeletConfig
-from numafit_agent.exporter import pods
+from numafit_agent.exporter import census
 from numafit_agent.exporter.state import Reading
 from numafit_agent.kubelet import checkpoints, configuration, podresources
 from numafit_agent.kubelet.podresources import Allocatable, KubeletError
@@ -37,7 +37,7 @@ class Reader:
         self._allocatable = None
 
     async def read(
-        self, node: Node | None, api_pods: Mapping[pods.Name, Pod] | None, *, retry_configz: bool = False
+        self, node: Node | None, api_pods: Mapping[census.Name, Pod] | None, *, retry_configz: bool = False
     ) -> Reading:
         """Raises KubeletError rather than return a part."""
         incarnation = self._kubelet.incarnation()
@@ -54,7 +54,7 @@ class Reader:
         if self._kubelet.incarnation() != incarnation:
             raise KubeletError("the kubelet restarted while it was being read")
         if not self._has_all_pods:
-            if missing := pods.not_yet_listed(listed, api_pods or {}, folders):
+            if missing := census.not_yet_listed(listed, api_pods or {}, folders):
                 raise KubeletError(f"the kubelet has not yet taken up the running pod {'/'.join(missing[0])}")
             self._has_all_pods = True
         return Reading(

@@ -11,7 +11,7 @@ from numafit.machine import Machine
 from numafit.node import CpuLayout, Holding, NodeState
 from numafit.nrt.schema import ZONE_ID_LIMIT
 from numafit.policy import Policy
-from numafit_agent.exporter import pods, resources, zones
+from numafit_agent.exporter import census, resources, zones
 from numafit_agent.kubelet.checkpoints import Checkpoints
 from numafit_agent.kubelet.configuration import Settings
 from numafit_agent.kubelet.podresources import Allocatable, KubeletError, ListedPod, Locality
@@ -23,7 +23,7 @@ class Reading(Struct, frozen=True, kw_only=True):
     """In the order in which the parts are read."""
 
     settings: Settings
-    api_pods: Mapping[pods.Name, Pod] | None
+    api_pods: Mapping[census.Name, Pod] | None
     node_capacity: Mapping[str, str]
     folders: Set[str]
     listed: tuple[ListedPod, ...]
@@ -34,13 +34,13 @@ class Reading(Struct, frozen=True, kw_only=True):
 class Recollection(Struct, frozen=True):
     """What one reading tells the next. Losing it in a restart costs only detail."""
 
-    pods: Mapping[pods.Name, pods.Identity] = {}
+    pods: Mapping[census.Name, census.Identity] = {}
     devices: Mapping[str, resources.Ids] = {}
 
 
 class Result(Struct, frozen=True):
     state: NodeState
-    pod_names: tuple[pods.Name, ...]
+    pod_names: tuple[census.Name, ...]
     doubts: tuple[str, ...]
     """Disagreements between the sources, which normally pass within milliseconds."""
     recollection: Recollection
@@ -54,7 +54,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
     """Raises KubeletError if the kubelet has not finished starting."""
     checkpoints, allocatable = reading.checkpoints, reading.allocatable
     policy = _policy_in_force(reading)
-    census = pods.take_census(
+    active = census.take(
         reading.listed,
         folders=reading.folders,
         checkpoints=checkpoints,
@@ -63,7 +63,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
         pinnable_cpus=allocatable.cpus,
     )
     held: dict[str, dict[str, Locality]] = {}
-    for pod in census.pods:
+    for pod in active.pods:
         for given in pod.containers.values():
             for (resource, slot), numa in given.devices.items():
                 held.setdefault(resource, {})[slot] = numa
@@ -75,7 +75,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
         registered=checkpoints.devices.registered.keys() if checkpoints.devices else set(),
         node_capacity=reading.node_capacity,
     )
-    holdings = [_holding(pod, tally.device_of) for pod in census.pods]
+    holdings = [_holding(pod, tally.device_of) for pod in active.pods]
 
     cores = zones.cores(cpu for cpu in machine.cpus if cpu.numa is None or cpu.numa < ZONE_ID_LIMIT)
     cpus = frozenset(cpu for core in cores for cpu in core.cpus)
@@ -85,7 +85,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
     blocks = [block for holding in holdings for block in holding.memory]
     empty_zones = zones.empty(numa_nodes, allocatable.memory if policy.pins_memory else None)
     used_zones = zones.with_blocks(empty_zones, blocks, checkpoints.memory)
-    doubts = census.doubts
+    doubts = active.doubts
     if not zones.is_balanced(used_zones, blocks):
         doubts += ("the memory manager's books do not balance",)
 
@@ -97,13 +97,13 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
         resources=tally.resources,
         pods={
             pod.identity.uid: holding
-            for pod, holding in zip(census.pods, holdings, strict=True)
+            for pod, holding in zip(active.pods, holdings, strict=True)
             if pod.identity
         },
         gaps=(*_gaps(reading, policy, machine, cpus), *tally.gaps),
     )
-    known = {pod.name: pod.identity for pod in census.pods if pod.identity}
-    return Result(state, tuple(pod.name for pod in census.pods), doubts, Recollection(known, tally.seen))
+    known = {pod.name: pod.identity for pod in active.pods if pod.identity}
+    return Result(state, tuple(pod.name for pod in active.pods), doubts, Recollection(known, tally.seen))
 
 
 def _policy_in_force(reading: Reading) -> Policy:
@@ -120,7 +120,7 @@ def _policy_in_force(reading: Reading) -> Policy:
     return policy
 
 
-def _holding(pod: pods.ActivePod, device_of: Mapping[str, Mapping[str, str]]) -> Holding:
+def _holding(pod: census.ActivePod, device_of: Mapping[str, Mapping[str, str]]) -> Holding:
     given = pod.containers.values()
     # An app container may reuse an init container's CPUs and devices, so those are counted as sets.
     slots = {slot for assignment in given for slot in assignment.devices}

@@ -38,7 +38,7 @@ class Census(Struct, frozen=True):
     """Signs that the sources were read at different moments."""
 
 
-def take_census(
+def take(
     listed: Iterable[ListedPod],
     *,
     folders: Set[str],
