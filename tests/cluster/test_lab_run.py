@@ -150,7 +150,9 @@ def test_a_missing_privilege_is_named():
 
 
 def test_the_demo_runs_without_privileges(untouched_host):
-    result = run(["unshare", "--map-user=1000", "--map-group=1000", *LAB, "demo"], env=untouched_host)
+    # With a network of its own it is outside the tests' lab, and has to make one.
+    as_user = ["unshare", "--net", "--map-user=1000", "--map-group=1000"]
+    result = run([*as_user, *LAB, "demo"], env=untouched_host)
     assert result.returncode == 0, result.stderr
     assert re.search(r"nvidia.com/gpu +4 +4 +4 +3 +-1", result.stdout)
     for received in ("PCIDEVICE_RDMA_HCA=0000:", "/dev/infiniband/uverbs", "/dev/nvidiactl"):
