@@ -56,6 +56,7 @@ class Plugin:
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._lost = asyncio.Event()
+        self._displaced = False
 
     @property
     def resource(self) -> str:
@@ -75,6 +76,11 @@ class Plugin:
 
     def register_again(self) -> None:
         self._lost.set()
+        self.check()
+
+    def stand_aside(self) -> None:
+        """For when the kubelet turns out to have another plugin's devices under our resource name."""
+        self._displaced = True
         self.check()
 
     async def run(self) -> None:
@@ -99,12 +105,16 @@ class Plugin:
         # A starting kubelet deletes all sockets before it listens, so ours is safe only from then on.
         elif error := sockets.connect_error(kubelet):
             self._enter(Phase.WAITING, f"cannot reach the kubelet at {kubelet}: {error.strerror or error}")
-        elif rival := sockets.live_rival(self._directory, self.resource):
-            self._enter(Phase.ASIDE, f"the plugin at {rival} serves it")
-        elif await self._is_served(self.resource):
-            self._enter(Phase.ASIDE, "another plugin serves it")
+        elif rival := await self._rival(ask_kubelet=True):
+            self._enter(Phase.ASIDE, rival)
         else:
             await self._serve(kubelet, path)
+
+    async def _rival(self, *, ask_kubelet: bool) -> str | None:
+        """The kubelet's answer means a rival only while the devices that it has cannot be ours."""
+        if name := sockets.live_rival(self._directory, self.resource):
+            return f"the plugin at {name} serves it"
+        return "another plugin serves it" if ask_kubelet and await self._is_served(self.resource) else None
 
     async def _serve(self, kubelet: Path, path: Path) -> None:
         lost = self._lost = asyncio.Event()
@@ -142,14 +152,15 @@ class Plugin:
         self._wake.clear()
 
     async def _follow(self, service: Service, sockets_intact: Callable[[], bool]) -> None:
+        self._displaced = False
         self._enter(Phase.SERVING, "it is registered")
         while not self._lost.is_set() and sockets_intact():
-            if rival := sockets.live_rival(self._directory, self.resource):
+            if rival := await self._rival(ask_kubelet=self._displaced):
                 # Stay connected, and silent: the kubelet cleans up by resource name, so our leaving
                 # would disconnect the newcomer.
-                self._enter(Phase.ASIDE, f"the plugin at {rival} serves it")
+                self._enter(Phase.ASIDE, rival)
                 await self._pause(_LONGEST_RETRY_SECONDS)
-            elif self.phase is Phase.ASIDE:
+            elif self.phase is Phase.ASIDE or self._displaced:
                 break
             else:
                 service.advertise(self.pool)

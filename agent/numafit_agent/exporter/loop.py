@@ -166,10 +166,15 @@ class Exporter:
         if fresh:
             raise UnsettledError(fresh[0])
         for doubt in unheard.keys() & lasting:
-            if unheard[doubt].phase is Phase.SERVING:
+            plugin = unheard[doubt]
+            if plugin.phase is not Phase.SERVING:
+                continue
+            self._patience.forget(doubt)
+            if allocatable.devices.get(plugin.resource, {}).keys() - plugin.pool.member_of.keys():
+                plugin.stand_aside()
+            else:
                 # The kubelet can drop a plugin and leave its stream open, as when a twin of it exits.
-                unheard[doubt].register_again()
-                self._patience.forget(doubt)
+                plugin.register_again()
 
     def _note_trouble(self, error: Exception) -> None:
         now = time.monotonic()

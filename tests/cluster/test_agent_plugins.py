@@ -1,0 +1,151 @@
+"""The device plugins against a real kubelet."""
+
+import pytest
+
+from numafit_lab import pods
+from numafit_lab.cluster import Cluster, wait_for
+from tests.cluster import agent_checks as checks
+from tests.cluster.agent_checks import GPU, HCA
+
+SLOTS = 63
+FULL = dict.fromkeys((0, 1), (4 * SLOTS,) * 3)
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with Cluster(machine="reference-sriov", controller_manager=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    checks.clear_pods(shared_cluster)
+    shared_cluster.wait_ready()
+    return shared_cluster
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.node("n0")
+
+
+def granted(cluster, name, limits):
+    assert cluster.run_pod(pods.pod(name, limits))["status"]["phase"] == "Running"
+    return cluster.node("n0").containers(name)[-1]
+
+
+def test_the_default_pools_are_served(node):
+    counts = {resource: len(ids) for resource, ids in node.device_ids().items()}
+    assert counts == {GPU: 8, HCA: 8 * SLOTS, "rdma/hca-all": SLOTS, "rdma/hca-exclusive": 16}
+    assert checks.metric(node, "numafit_hardware_source", source="nvml", status="ok") == 1
+
+
+def test_a_scheduled_pod_gets_devices_of_its_zone_and_their_files(cluster, node):
+    granted(cluster, "fills-zone-0", {GPU: 3})
+    container = granted(cluster, "job", {"cpu": 4, "memory": "4Gi", GPU: 2, HCA: 2})
+
+    gpus = [
+        g
+        for g in node.machine.gpus
+        if g.pci.address in container["env"]["PCIDEVICE_NVIDIA_COM_GPU"].split(",")
+    ]
+    hcas = [
+        h for h in node.machine.hcas if h.pci.address in container["env"]["PCIDEVICE_RDMA_HCA"].split(",")
+    ]
+    assert [device.pci.numa for device in (*gpus, *hcas)] == [1, 1, 1, 1]
+    assert container["cpuset_mems"] == "1"
+    owners = {
+        f"/dev/infiniband/{p.parent.name}": p.read_text().strip()
+        for p in node.root.glob("sys/class/infiniband_*/u*/ibdev")
+    }
+    assert set(container["devices"]) == {
+        *(f"/dev/nvidia{gpu.minor}" for gpu in gpus),
+        *("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/infiniband/rdma_cm"),
+        *(file for file, owner in owners.items() if owner in [hca.name for hca in hcas]),
+    }
+
+
+def test_pods_spread_over_the_hcas_of_a_zone(cluster):
+    addresses = [granted(cluster, f"spread{n}", {HCA: 1})["env"]["PCIDEVICE_RDMA_HCA"] for n in range(4)]
+    assert len(set(addresses)) == 4
+
+
+def test_one_unit_of_hca_all_is_every_physical_hca_and_an_exclusive_one_is_a_vf(cluster, node):
+    env = granted(cluster, "both", {"rdma/hca-all": 1, "rdma/hca-exclusive": 1})["env"]
+    parent_of = {hca.pci.address: hca.pci.physical_function for hca in node.machine.hcas}
+    assert env["PCIDEVICE_RDMA_HCA_ALL"].split(",") == [
+        address for address in parent_of if not parent_of[address]
+    ]
+    assert parent_of[env["PCIDEVICE_RDMA_HCA_EXCLUSIVE"]] is not None
+
+
+def test_a_port_that_goes_down_takes_its_slots_until_it_returns(node):
+    node.set_port_state("mlx5_5", "DOWN")
+    checks.wait_for_amounts(node, HCA, {0: FULL[0], 1: (4 * SLOTS, 3 * SLOTS, 3 * SLOTS)})
+    node.set_port_state("mlx5_5", "ACTIVE")
+    checks.wait_for_amounts(node, HCA, FULL)
+
+
+def test_a_plugin_whose_socket_is_removed_registers_again(cluster, node):
+    ids = node.device_ids()
+    before = checks.metric(node, "numafit_plugin_registrations_total", resource=GPU)
+    next((node.kubelet_dir / "device-plugins").glob("numafit-gpu-*.sock")).unlink()
+
+    wait_for(
+        lambda: checks.metric(node, "numafit_plugin_registrations_total", resource=GPU) > before,
+        "registration",
+    )
+    wait_for(lambda: node.device_ids() == ids, "the same devices")
+    cluster.wait_ready()
+    assert granted(cluster, "after", {GPU: 1})["devices"]
+
+
+@pytest.mark.parametrize("socket_name", ["nvidia-gpu.sock", "unheard-of.sock"])
+@pytest.mark.parametrize("first", ["theirs", "ours"])
+def test_it_stands_aside_while_another_plugin_serves_the_gpus(cluster, node, socket_name, first):
+    ours = node.device_ids()[GPU]
+    if first == "theirs":
+        node.agent.stop()
+    rival = node.start_plugin(GPU, {"their-0": [0], "their-1": [1]}, socket_name=socket_name)
+    if first == "theirs":
+        node.agent.start()
+
+    wait_for(
+        lambda: checks.metric(node, "numafit_plugin_phase", resource=GPU, phase="standing-aside"), "aside"
+    )
+    checks.wait_for_amounts(node, GPU, {0: (1, 1, 1), 1: (1, 1, 1)})
+    assert any(e["level"] == "warning" and e.get("resource") == GPU for e in checks.log_events(node))
+    cluster.wait_ready()
+    assert granted(cluster, f"theirs-{first}", {GPU: 1})["env"]["LAB_NVIDIA_COM_GPU"] == "their-0"
+
+    rival.stop()
+    wait_for(lambda: node.device_ids()[GPU] == ours, "the agent to take the GPUs over")
+
+
+def test_hot_plug_is_noticed_through_udev_alone(cluster, node):
+    node.configure_agent({"hardwarePollSeconds": 3600})
+    node.agent.restart()
+    ids = node.device_ids()
+
+    node.unplug_hca("mlx5_1")
+    checks.wait_for_amounts(node, HCA, {0: (3 * SLOTS,) * 3, 1: FULL[1]})
+    node.plug_hca("mlx5_1")
+    checks.wait_for_amounts(node, HCA, FULL)
+
+    assert node.device_ids() == ids
+    node.configure_agent({"hardwarePollSeconds": None})
+    node.agent.restart()
+
+
+def test_each_lab_machine_is_exported_as_its_kubelet_sees_it(start_cluster):
+    machines = ["dgx-a100", "ndv5", "p5"]
+    cluster = start_cluster(nodes=3, machine=machines, controller_manager=False, scheduler=False)
+    for node, gpu_zones in zip(
+        cluster.nodes, ({1: 2, 3: 2, 5: 2, 7: 2}, {0: 4, 1: 4}, {0: 4, 1: 4}), strict=True
+    ):
+        checks.wait_for_amounts(node, GPU, {zone: (count,) * 3 for zone, count in gpu_zones.items()})
+        pod = cluster.run_pod(
+            pods.pod(f"on-{node.name}", {"cpu": 4, "memory": "4Gi", GPU: 2, HCA: 2}, node=node.name)
+        )
+        assert pod["status"]["phase"] == "Running"
+        assert len(checks.wait_until_true(node)["zones"]) == len(node.machine.numa)

@@ -1,0 +1,146 @@
+"""The agent through restarts and outages: no running pod is harmed, and no wrong NRT is published."""
+
+import signal
+
+import pytest
+
+from numafit_lab import pods
+from numafit_lab.api import PODS
+from numafit_lab.cluster import Cluster, wait_for
+from tests import upstream_plugin
+from tests.cluster import agent_checks as checks
+from tests.cluster.agent_checks import GPU, HCA
+
+RESIDENTS = {
+    "train": {"cpu": 8, "memory": "16Gi", GPU: 2, HCA: 2},
+    "serve": {"cpu": 24, "memory": "8Gi", GPU: 1, "rdma/hca-all": 1},
+    "plain": {},
+}
+
+
+@pytest.fixture(scope="module")
+def busy_cluster():
+    with Cluster(controller_manager=False, scheduler=False) as cluster:
+        for name, limits in RESIDENTS.items():
+            assert cluster.run_pod(pods.pod(name, limits, node="n0"))["status"]["phase"] == "Running"
+        yield cluster
+
+
+@pytest.fixture
+def node(busy_cluster):
+    """Afterwards the residents run as before, and a new device pod can start."""
+    node = busy_cluster.node("n0")
+    before = {name: node.running_containers(name) for name in RESIDENTS}, node.device_ids()
+    checks.wait_until_true(node)
+    yield node
+    busy_cluster.wait_ready()
+    assert ({name: node.running_containers(name) for name in RESIDENTS}, node.device_ids()) == before
+    assert all(busy_cluster.api.get(f"{PODS}/{name}")["status"]["phase"] == "Running" for name in RESIDENTS)
+    newcomer = busy_cluster.run_pod(pods.pod("new", {GPU: 1, HCA: 1}, node="n0"))
+    assert newcomer["status"]["phase"] == "Running"
+    busy_cluster.delete_pod("new")
+
+
+def assert_none_wrong(versions, truth):
+    """While a plugin is away its devices are truly unavailable. Nothing else may differ."""
+    for nrt in versions:
+        assert checks.extension(nrt, "pods") == checks.extension(truth, "pods")
+        assert checks.extension(nrt, "policy") == checks.extension(truth, "policy")
+        assert upstream_plugin.amounts(nrt, "capacity") == upstream_plugin.amounts(truth, "capacity")
+        for (zone, resource), amount in upstream_plugin.amounts(nrt).items():
+            expected = upstream_plugin.amounts(truth)[zone, resource]
+            assert amount == expected or (amount == 0 and "/" in resource)
+
+
+def test_20_kubelet_restarts(busy_cluster, node):
+    truth, ids = node.nrt(), node.device_ids()
+    with checks.every_version(busy_cluster, node) as versions:
+        for restart in range(20):
+            confirmed = checks.metric(node, "numafit_nrt_confirmed_timestamp_seconds")
+            node.kubelet.kill() if restart % 2 else node.kubelet.stop()
+            node.kubelet.start()
+            wait_for(node.device_ids, "all plugins to register again", until=lambda found: found == ids)
+            wait_for(
+                lambda old=confirmed: checks.metric(node, "numafit_nrt_confirmed_timestamp_seconds") > old,
+                "a reading of the new kubelet",
+            )
+            checks.wait_until_true(node)
+    assert_none_wrong(versions, truth)
+    assert len(list((node.kubelet_dir / "device-plugins").glob("numafit-*.sock"))) == 3
+
+
+def test_an_agent_that_is_killed_comes_back_with_the_same_devices(busy_cluster, node):
+    truth = node.nrt()
+    with checks.every_version(busy_cluster, node) as versions:
+        for _ in range(3):
+            node.agent.kill()
+            node.agent.start()
+            checks.wait_until_true(node)
+    assert_none_wrong(versions, truth)
+    assert node.nrt()["attributes"] == truth["attributes"]
+    assert len(list((node.kubelet_dir / "device-plugins").glob("numafit-*.sock"))) == 3
+
+
+def test_changes_while_the_agent_is_dead_are_published_when_it_returns(busy_cluster, node):
+    node.agent.kill()
+    uid = busy_cluster.run_pod(pods.pod("meanwhile", {"cpu": 2, "memory": "1Gi"}, node="n0"))["metadata"][
+        "uid"
+    ]
+    node.agent.start()
+    assert uid in checks.extension(checks.wait_until_true(node), "pods")
+    busy_cluster.delete_pod("meanwhile")
+
+
+def test_sigterm_ends_the_agent_cleanly_and_its_last_nrt_offers_no_devices(node):
+    node.agent.send_signal(signal.SIGTERM)
+    assert node.agent.stop() == 0
+
+    assert checks.log_events(node)[-1]["message"] == "stopped"
+    assert not list((node.kubelet_dir / "device-plugins").glob("numafit-*"))
+    checks.wait_for_amounts(node, GPU, {0: (4, 0, 0), 1: (4, 0, 0)})
+    node.agent.start()
+
+
+def test_an_api_server_outage(busy_cluster, node):
+    ids = node.device_ids()
+    truth = node.nrt()
+    busy_cluster.apiserver.kill()
+    status, reason = wait_for(lambda: checks.fetch(node, "/readyz"), "not ready", until=lambda r: r[0] != 200)
+    assert (status, checks.fetch(node, "/healthz")[0]) == (503, 200)
+    assert "API server" in reason
+
+    # Plugins need no API server, not even at their start.
+    node.agent.kill()
+    wait_for(lambda: node.device_ids() == {}, "the kubelet to miss the plugins")
+    node.agent.start(wait=False)
+    wait_for(lambda: node.device_ids() == ids, "the plugins to register")
+    # A kubelet that starts now knows no pods, and lists none.
+    node.kubelet.restart()
+    wait_for(lambda: node.device_ids() == ids, "the plugins to register again")
+    assert not node.pod_resources().pod_resources
+
+    node.kubelet.send_signal(signal.SIGSTOP)
+    busy_cluster.apiserver.start()
+    wait_for(node.nrt, "the API server to serve NRTs")
+    with checks.every_version(busy_cluster, node) as versions:
+        wait_for(lambda: "API server" not in checks.fetch(node, "/readyz")[1], "the agent to be back first")
+        node.kubelet.send_signal(signal.SIGCONT)
+        node.agent.wait_ready()
+        checks.wait_until_true(node)
+    assert_none_wrong(versions, truth)
+
+
+def test_a_running_agent_catches_up_after_an_api_server_outage(busy_cluster, node):
+    busy_cluster.run_pod(pods.pod("short", {GPU: 1}, node="n0"))
+    checks.wait_until_true(node)
+    pid = node.agent.pid
+    busy_cluster.apiserver.kill()
+    node.end_container("short")
+    wait_for(lambda: len(node.pod_resources().pod_resources) == len(RESIDENTS), "the pod to finish")
+
+    busy_cluster.apiserver.start()
+
+    node.agent.wait_ready()
+    assert len(checks.extension(checks.wait_until_true(node), "pods")) == len(RESIDENTS)
+    assert node.agent.pid == pid
+    busy_cluster.delete_pod("short")

@@ -1,0 +1,198 @@
+"""Readings that the lab's kubelet cannot be made to give on demand: races, old versions and odd machines."""
+
+import tarfile
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from numafit.machine import Cpu, Machine, NumaNode
+from numafit.node import Device, MemoryBlock
+from numafit.nrt import codec
+from numafit.policy import Policy
+from numafit_agent.exporter import state
+from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Patience
+from numafit_agent.hardware import inventory
+from numafit_agent.kubelet.checkpoints import Checkpoints, CpuState, DeviceState, MemoryState, ZoneBook
+from numafit_agent.kubelet.configuration import Settings
+from numafit_agent.kubelet.podresources import Allocatable, Assignment, KubeletError, ListedPod
+from numafit_agent.objects import Pod
+from tests import upstream_plugin
+from tests.shared_data import SHARED, needs_shared
+
+MACHINE = Machine(
+    numa=tuple(NumaNode(zone, tuple(range(4 * zone, 4 * zone + 4)), 100) for zone in (0, 1)),
+    cpus=tuple(Cpu(number, number // 4, number // 4, number) for number in range(8)),
+)
+GPU = "example.com/gpu"
+ALLOCATABLE = Allocatable(
+    frozenset(range(1, 8)), {(0, "memory"): 90, (1, "memory"): 100}, {GPU: {"g0": (0,), "g1": (1,)}}
+)
+EMPTY = state.Reading(
+    settings=Settings(Policy("single-numa-node", cpu_manager="static", memory_manager="Static")),
+    api_pods={},
+    node_capacity={GPU: "2"},
+    folders=set(),
+    listed=(),
+    checkpoints=Checkpoints(
+        CpuState("static", {}), MemoryState("Static", {}, {}), DeviceState({}, {GPU: frozenset()})
+    ),
+    allocatable=ALLOCATABLE,
+)
+
+
+def api_pod(name, **status):
+    return {
+        ("ns", name): msgspec.convert(
+            {"metadata": {"name": name, "uid": f"uid-{name}"}, "status": status}, Pod
+        )
+    }
+
+
+def listed(name, cpus=(), **held):
+    return ListedPod("ns", name, {"app": Assignment(frozenset(cpus), **held)})
+
+
+def cpu_checkpoint(**cpus):
+    pods = {f"uid-{name}": {"app": frozenset(ids)} for name, ids in cpus.items()}
+    return replace(EMPTY.checkpoints, cpu=CpuState("static", pods))
+
+
+def build(earlier=None, machine=MACHINE, **changes):
+    return state.build(replace(EMPTY, **changes), machine, (), earlier or state.Recollection())
+
+
+def test_a_finished_pod_that_an_old_kubelet_still_lists_holds_nothing():
+    result = build(
+        api_pods=api_pod("done", phase="Succeeded") | api_pod("heir"),
+        folders={"uid-done", "uid-heir"},
+        listed=(listed("done", [1, 2, 3]), listed("heir", [1, 2])),
+        checkpoints=cpu_checkpoint(heir=[1, 2]),
+    )
+    assert (result.state.free_cpus, result.pod_names, result.doubts) == (
+        {3, 4, 5, 6, 7},
+        (("ns", "heir"),),
+        (),
+    )
+
+
+def test_the_shared_pool_that_an_old_kubelet_lists_is_not_subtracted():
+    result = build(api_pods=api_pod("a"), folders={"uid-a"}, listed=(listed("a", range(8)),))
+    assert (result.state.free_cpus, result.doubts) == (ALLOCATABLE.cpus, ())
+
+
+@pytest.mark.parametrize(
+    ("folders", "status", "counted"),
+    [
+        (set(), {}, False),
+        ({"uid-a"}, {}, True),
+        (set(), {"startTime": "t"}, True),
+        (set(), {"startTime": "t", "phase": "Failed"}, False),
+    ],
+)
+def test_a_listed_pod_counts_once_the_kubelet_has_admitted_it(folders, status, counted):
+    result = build(
+        api_pods=api_pod("a", **status),
+        folders=folders,
+        listed=(listed("a", [1]),),
+        checkpoints=cpu_checkpoint(a=[1]),
+    )
+    assert (1 not in result.state.free_cpus, "uid-a" in result.state.pods, bool(result.pod_names)) == (
+        counted,
+    ) * 3
+
+
+def test_a_pod_that_ends_between_the_list_and_the_checkpoint_raises_a_doubt():
+    result = build(
+        api_pods=api_pod("a"),
+        folders={"uid-a"},
+        listed=(listed("a", [1]),),
+        checkpoints=cpu_checkpoint(b=[1]),
+    )
+    assert result.doubts == ("the checkpoints and PodResources differ on the pod ns/a",)
+    assert result.with_doubts_as_gaps().gaps == result.doubts
+    assert 1 not in result.state.free_cpus
+
+
+def test_a_pod_that_the_api_has_just_lost_is_held_for_as_long_as_it_is_listed():
+    reading = {"folders": {"uid-a"}, "listed": (listed("a", [1]),), "checkpoints": cpu_checkpoint(a=[1])}
+    before = build(api_pods=api_pod("a"), **reading)
+    after = build(before.recollection, **reading)
+    assert (after.state, after.doubts) == (before.state, ())
+    assert build(**reading).doubts == ("the API server does not have the pod ns/a",)
+
+
+def test_memory_that_is_charged_and_not_yet_recorded_raises_a_doubt():
+    books = MemoryState("Static", {0: ZoneBook(1, (0,), {"memory": 50})}, {})
+    assert build(checkpoints=replace(EMPTY.checkpoints, memory=books)).doubts == (
+        "the memory manager's books do not balance",
+    )
+
+
+def test_without_checkpoints_podresources_is_used_and_the_gaps_are_named():
+    pod = listed("a", [1], memory=(MemoryBlock("memory", 120, (0, 1)),), devices={(GPU, "g1"): (1,)})
+    found = build(api_pods=api_pod("a"), folders={"uid-a"}, listed=(pod,), checkpoints=Checkpoints()).state
+    assert [(zone.memory[0].free, zone.memory_group) for zone in found.zones] == [(0, (0, 1)), (70, (0, 1))]
+    assert [device.free for device in found.resources[0].devices] == [1, 0]
+    assert len(found.gaps) == 3
+
+
+@pytest.mark.parametrize("missing", [{"cpus": frozenset()}, {"memory": {}}])
+def test_a_kubelet_whose_managers_have_not_started_is_not_read(missing):
+    with pytest.raises(KubeletError, match="has not started"):
+        build(allocatable=replace(ALLOCATABLE, **missing))
+
+
+def test_checkpoints_outrank_a_configuration_file_that_flags_override():
+    found = build(settings=Settings(Policy())).state
+    assert (found.policy.pins_cpus, found.policy.pins_memory) == (True, True)
+    assert "contradict the configuration" in found.gaps[0]
+
+
+def test_unhealthy_devices_that_were_never_seen_are_counted_and_named_as_a_gap():
+    found = build(node_capacity={GPU: "1k"}).state
+    assert found.resources[0].devices[-1] == Device("unknown", (), 998, 0, 998)
+    assert found.gaps == (f"998 unhealthy devices of {GPU} are in unknown zones",)
+
+
+def test_a_resource_is_forgotten_when_the_kubelet_forgets_it():
+    gone = {"allocatable": replace(ALLOCATABLE, devices={}), "node_capacity": {}}
+    earlier = build().recollection
+    assert [device.unhealthy for device in build(earlier, **gone).state.resources[0].devices] == [1, 1]
+    assert (
+        build(
+            earlier, checkpoints=replace(EMPTY.checkpoints, devices=DeviceState({}, {})), **gone
+        ).state.resources
+        == ()
+    )
+
+
+def test_a_doubt_holds_publishing_back_only_for_a_while():
+    patience = Patience()
+    assert patience.sort(["a"], 0) == (["a"], [])
+    assert patience.sort(["a", "b"], PATIENCE_SECONDS) == (["b"], ["a"])
+    patience.sort([], PATIENCE_SECONDS)
+    assert patience.sort(["a"], PATIENCE_SECONDS) == (["a"], [])
+
+
+@needs_shared
+def test_every_captured_machine_makes_an_nrt_that_upstream_can_read(tmp_path):
+    captures = sorted((SHARED / "machines").glob("*.tar.xz"))
+    assert captures
+    for capture in captures:
+        with tarfile.open(capture) as archive:
+            archive.extractall(tmp_path / capture.name, filter="tar")
+        machine = inventory.read_machine(tmp_path / capture.name)
+        found = build(
+            machine=machine, settings=Settings(Policy()), checkpoints=Checkpoints(), allocatable=Allocatable()
+        ).state
+        topology = codec.encode(found, ())
+
+        cpus = {
+            zone: n
+            for (zone, name), n in upstream_plugin.amounts(msgspec.to_builtins(topology)).items()
+            if name == "cpu"
+        }
+        assert cpus == {numa.id: len(numa.cpus) for numa in machine.numa if numa.cpus and numa.id < 64}
+        assert bool(found.gaps) == any(numa.id >= 64 for numa in machine.numa)
+        assert codec.decode(topology) == found

@@ -1,0 +1,123 @@
+import asyncio
+import tarfile
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from numafit.machine import Gpu, Machine, PciFunction, RdmaDevice, RdmaPort
+from numafit_agent.hardware import inventory
+from numafit_deviceplugins import pools
+from numafit_deviceplugins.config import DEFAULT_POOLS
+from numafit_deviceplugins.grants import OpenGrants
+
+
+def hca(number, *, state="ACTIVE", numa=0, **changes):
+    device = RdmaDevice(
+        f"mlx5_{number}",
+        PciFunction(f"0000:0{number}:00.0", numa),
+        ports=(RdmaPort(1, state),),
+        uverbs=f"/dev/infiniband/uverbs{number}",
+        umad=(f"/dev/infiniband/umad{number}",),
+        issm=(f"/dev/infiniband/issm{number}",),
+    )
+    return replace(device, **changes)
+
+
+def default_pools(**hardware):
+    machine = hardware.get("machine") or Machine(**hardware)
+    return {pool.config.resource: pool for pool in pools.build(DEFAULT_POOLS, machine)}
+
+
+def test_a_grant_has_its_own_devices_files_and_never_issm():
+    pool = default_pools(rdma=(hca(1), hca(2)), rdma_cm="/dev/infiniband/rdma_cm")["rdma/hca"]
+    grant = pool.grant(["0000:02:00.0::7"])
+    assert grant.files == ("/dev/infiniband/uverbs2", "/dev/infiniband/umad2", "/dev/infiniband/rdma_cm")
+    assert grant.env == {"PCIDEVICE_RDMA_HCA": "0000:02:00.0"}
+
+
+def test_two_slots_of_one_hca_grant_it_once():
+    grant = default_pools(rdma=(hca(1, umad=()),))["rdma/hca"].grant(["0000:01:00.0::0", "0000:01:00.0::1"])
+    assert (grant.files, grant.env) == (("/dev/infiniband/uverbs1",), {"PCIDEVICE_RDMA_HCA": "0000:01:00.0"})
+
+
+def test_only_a_missing_verbs_device_keeps_an_hca_out_and_that_is_explained():
+    pool = default_pools(rdma=(hca(1, uverbs=None), hca(2, umad=(), issm=())))["rdma/hca"]
+    assert [member.name for member in pool.members] == ["0000:02:00.0"]
+    assert pool.skipped == (("mlx5_1", "it has no verbs device; is the ib_uverbs module loaded?"),)
+
+
+def test_ids_do_not_depend_on_the_order_in_which_devices_were_probed():
+    swapped = (hca(2, name="mlx5_1"), hca(1, name="mlx5_2"))
+    assert (
+        default_pools(rdma=swapped)["rdma/hca"].healthy_ids
+        == default_pools(rdma=(hca(1), hca(2)))["rdma/hca"].healthy_ids
+    )
+
+
+def test_devices_with_no_pci_function_of_their_own_go_by_name():
+    devices = (hca(1, name="rxe0", indirect=True), hca(1), hca(3, name="siw0", pci=None))
+    assert [m.name for m in default_pools(rdma=devices)["rdma/hca"].members] == [
+        "rxe0",
+        "0000:01:00.0",
+        "siw0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("states", "shared", "everything"),
+    [(("ACTIVE", "DOWN"), 63, 63), (("INIT", "DOWN"), 0, 0), ((None, "ACTIVE"), 126, 63)],
+)
+def test_health_follows_the_ports(states, shared, everything):
+    found = default_pools(rdma=tuple(hca(number, state=state) for number, state in enumerate(states)))
+    assert (len(found["rdma/hca"].healthy_ids), len(found["rdma/hca-all"].healthy_ids)) == (
+        shared,
+        everything,
+    )
+
+
+def test_the_soft_roce_capture_fills_the_default_pools(tmp_path):
+    with tarfile.open(Path(__file__).parents[2] / "data" / "qemu-rxe-sysfs.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    found = default_pools(machine=inventory.read_machine(tmp_path))
+    assert [(m.name, m.numa) for m in found["rdma/hca"].members] == [("0000:41:00.0", 0), ("0000:81:00.0", 1)]
+    assert [m.numa for m in found["rdma/hca-all"].members] == [None]
+    assert sorted(m.numa for m in found["rdma/hca-exclusive"].members) == [0, 0, 1, 1]
+
+
+def test_a_gpu_goes_by_uuid_and_its_file_by_minor_and_unusable_ones_are_explained():
+    gpus = (
+        Gpu(PciFunction("0000:01:00.0", 0), "GPU-a", minor=5),
+        Gpu(PciFunction("0000:02:00.0", 0, driver="vfio-pci")),
+        Gpu(PciFunction("0000:03:00.0", 0), "GPU-c", minor=1, mig_enabled=True),
+    )
+    pool = default_pools(gpus=gpus, gpu_control_files=("/dev/nvidiactl",))["nvidia.com/gpu"]
+    grant = pool.grant(pool.healthy_ids)
+    assert grant.files == ("/dev/nvidia5", "/dev/nvidiactl")
+    assert grant.env == {"PCIDEVICE_NVIDIA_COM_GPU": "0000:01:00.0", "NVIDIA_VISIBLE_DEVICES": "GPU-a"}
+    assert ["vfio-pci" in pool.skipped[0][1], "MIG" in pool.skipped[1][1]] == [True, True]
+
+
+def test_a_preference_keeps_required_ids_adds_other_hcas_and_passes_over_strangers():
+    pool = default_pools(rdma=(hca(1), hca(2), hca(3)))["rdma/hca"]
+    offered = [*(pool.healthy_ids - {"0000:02:00.0::0"}), "unplugged::0"]
+    assert pool.prefer(offered, ["0000:01:00.0::9"], 2) == ["0000:01:00.0::9", "0000:03:00.0::0"]
+
+
+async def test_a_grant_is_open_until_the_checkpoint_has_all_of_it():
+    grants = OpenGrants()
+    grants.open("a/gpu", ["g0", "g1"])
+    grants.open("a/hca", ["h0"])
+    grants.close_recorded({"a/gpu": {"g0"}, "a/hca": {"h0"}})
+    assert grants
+    waiter = asyncio.create_task(grants.wait_until_closed())
+    grants.close_recorded({"a/gpu": {"g0", "g1"}})
+    assert not grants
+    await waiter
+
+
+async def test_an_abandoned_grant_expires():
+    grants = OpenGrants()
+    grants.open("a/gpu", ["g0"])
+    await grants.wait_until_closed()
+    assert not grants
