@@ -1,0 +1,62 @@
+"""What `admit` answers."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from numafit.node import Holding, NodeState
+
+TOPOLOGY_ERROR = "TopologyAffinityError"
+SMT_ERROR = "SMTAlignmentError"
+UNEXPECTED_ERROR = "UnexpectedAdmissionError"
+KUBELET_REASONS = (TOPOLOGY_ERROR, SMT_ERROR, UNEXPECTED_ERROR)
+
+
+class Placement(Struct, frozen=True):
+    """What one container gets."""
+
+    cpus: frozenset[int] = frozenset()
+    memory_numa: tuple[int, ...] = ()
+    devices: Mapping[str, Mapping[str, int]] = {}
+    """Resource -> device name -> slots."""
+
+
+class Admitted(Struct, frozen=True):
+    """The kubelet admits the pod, however its random choices fall."""
+
+    placements: tuple[Placement, ...]
+    """One for each of the demand's containers."""
+    holding: Holding
+    """What the pod keeps once its init containers have finished."""
+    next_state: NodeState
+    """With the holding taken. Its `pods` are those of the state before."""
+    exact: bool = True
+    """If false, the above is only one of the possible outcomes."""
+    doubled: tuple[str, ...] = ()
+    """Distinct resources of which a container may get one device twice. The kubelet does not mind; we do."""
+    unmodelled: tuple[str, ...] = ()
+    """Settings of the node that the model does not know. If there are any, the verdict is a guess."""
+
+
+class Refused(Struct, frozen=True):
+    reason: str
+    """The `status.reason` that the pod would get."""
+    resource: str
+    """The resource most to blame."""
+    problem: str
+    """For a person: names the resource, the amount wanted and the most that is free."""
+    container: int | None = None
+    """The index of the container to blame, or None for the pod as a whole."""
+    exact: bool = True
+    """If false, the kubelet's random choices could also admit the pod, or refuse it for another reason."""
+    permanent: bool = False
+    """It holds whatever is free on this node."""
+    unmodelled: tuple[str, ...] = ()
+
+    def describe(self, container_names: Sequence[str]) -> str:
+        if self.container is None or len(container_names) == 1:
+            return self.problem
+        return f"container {container_names[self.container]}: {self.problem}"
+
+
+Verdict = Admitted | Refused

@@ -1,0 +1,152 @@
+"""What a pod asks of a node, reduced to what the kubelet's admission and the scheduler's sums depend on.
+
+A demand has no names in it, so it is also a pod's shape: equal demands get equal verdicts.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from functools import lru_cache
+from typing import Literal
+
+from msgspec import Struct
+
+from numafit import quantity
+from numafit.errors import InputError
+from numafit.node import CPU, MEMORY, is_memory
+from numafit.podspec import Container, PodSpec, Quantities, Resources
+
+Kind = Literal["init", "sidecar", "app"]
+Amounts = tuple[tuple[str, int], ...]
+"""Resource name and amount, sorted by name. CPU is in thousandths; the rest is rounded up to whole units."""
+
+_Given = tuple[tuple[str, str | int | float], ...]
+_GivenPair = tuple[_Given, _Given]
+
+
+class ContainerDemand(Struct, frozen=True):
+    kind: Kind
+    whole_cpus: int = 0
+    """Its CPU request if that is a whole number, else 0. Pinned only in a Guaranteed pod."""
+    memory: Amounts = ()
+    """Its requests for memory and hugepages."""
+    devices: Amounts = ()
+    """Its limits on extended resources, zeros included."""
+    fractional_memory: str | None = None
+    """A type of memory whose quantity the static memory manager cannot read as a whole number."""
+
+
+class Demand(Struct, frozen=True, cache_hash=True):
+    containers: tuple[ContainerDemand, ...]
+    """Init containers and sidecars in their order, then app containers."""
+    guaranteed: bool = False
+    pod_level: bool = False
+    """It sets `spec.resources`."""
+    requests: Amounts = ()
+    """What Kubernetes counts against the node's allocatable: init containers, sidecars and overhead included."""
+
+    @property
+    def may_need_alignment(self) -> bool:
+        return self.guaranteed or any(container.devices for container in self.containers)
+
+
+def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
+    """Takes a spec before or after the API server's defaulting. Raises InputError for a bad quantity."""
+    containers = [
+        *(
+            ("sidecar" if c.restart_policy == "Always" else "init", _of(c))
+            for c in spec.init_containers or ()
+        ),
+        *(("app", _of(c)) for c in spec.containers),
+    ]
+    return _demand(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class)
+
+
+def _of(container: Container) -> _GivenPair:
+    return _pair(container.resources)
+
+
+def _pair(resources: Resources | None) -> _GivenPair:
+    return (_given(resources.requests), _given(resources.limits)) if resources else ((), ())
+
+
+def _given(quantities: Quantities | None) -> _Given:
+    return tuple(quantities.items()) if quantities else ()
+
+
+# The replicas of a workload come to share one value.
+@lru_cache(maxsize=4096)
+def _demand(
+    containers: tuple[tuple[Kind, _GivenPair], ...], pod: _GivenPair, overhead: _Given, qos_class: str | None
+) -> Demand:
+    parsed = [
+        (kind, _parse(limits) | _parse(requests), _parse(limits)) for kind, (requests, limits) in containers
+    ]
+    totals = peak((kind, _amounts(requests)) for kind, requests, _ in parsed)
+    pod_requests, pod_limits = _parse(pod[0]), _parse(pod[1])
+    pod_level = bool(pod_requests or pod_limits)
+    if pod_level:
+        # The API server defaults a pod's request to its containers' sum, and failing that to its limit.
+        summed = {
+            name: Fraction(totals[name], 1000 if name == CPU else 1)
+            for name in (CPU, MEMORY)
+            if name in totals
+        }
+        pod_requests = pod_limits | summed | pod_requests
+        totals |= _amounts(pod_requests)
+    judged = (
+        [(pod_requests, pod_limits)] if pod_level else [(requests, limits) for _, requests, limits in parsed]
+    )
+    guaranteed = all(
+        0 < limits.get(name, 0) == requests[name] for requests, limits in judged for name in (CPU, MEMORY)
+    )
+    return Demand(
+        containers=tuple(_container(*entry) for entry in parsed),
+        guaranteed=qos_class == "Guaranteed" if qos_class else guaranteed and bool(judged),
+        pod_level=pod_level,
+        requests=tuple(sorted((Counter(totals) + Counter(_amounts(_parse(overhead)))).items())),
+    )
+
+
+def peak(containers: Iterable[tuple[Kind, Mapping[str, int]]]) -> dict[str, int]:
+    """The most of each resource that a pod's containers need at one time."""
+    running: Counter[str] = Counter()
+    most: dict[str, int] = {}
+    for kind, amounts in containers:
+        for name, amount in amounts.items():
+            most[name] = max(most.get(name, 0), running[name] + amount)
+        if kind != "init":
+            running.update(amounts)
+    return most
+
+
+def _parse(given: _Given) -> dict[str, Fraction]:
+    parsed = {}
+    for name, value in given:
+        try:
+            # The API server rounds every quantity up to thousandths.
+            parsed[name] = Fraction(math.ceil(quantity.parse(value) * 1000), 1000)
+        except ValueError as error:
+            raise InputError(f"{name}: {error}") from error
+        if parsed[name] < 0:
+            raise InputError(f"{name}: {value!r} is negative")
+    return parsed
+
+
+def _amounts(quantities: Mapping[str, Fraction]) -> dict[str, int]:
+    return {name: math.ceil(value * 1000 if name == CPU else value) for name, value in quantities.items()}
+
+
+def _container(
+    kind: Kind, requests: Mapping[str, Fraction], limits: Mapping[str, Fraction]
+) -> ContainerDemand:
+    cpus = requests.get(CPU, Fraction(0))
+    memory = {name: value for name, value in sorted(requests.items()) if is_memory(name)}
+    return ContainerDemand(
+        kind=kind,
+        whole_cpus=int(cpus) if cpus.denominator == 1 else 0,
+        memory=tuple(_amounts(memory).items()),
+        devices=tuple(sorted(item for item in _amounts(limits).items() if "/" in item[0])),
+        fractional_memory=next((name for name, value in memory.items() if value.denominator != 1), None),
+    )

@@ -1,0 +1,97 @@
+"""The parts of a pod's spec that decide where it can run, as the API spells them."""
+
+from msgspec import Struct
+
+Quantities = dict[str, str | int | float]
+
+
+class Resources(Struct, frozen=True):
+    requests: Quantities | None = None
+    limits: Quantities | None = None
+
+
+class Container(Struct, frozen=True, rename="camel"):
+    name: str = ""
+    resources: Resources | None = None
+    restart_policy: str | None = None
+
+
+class Requirement(Struct, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] | None = None
+
+
+class NodeSelectorTerm(Struct, frozen=True, rename="camel"):
+    match_expressions: tuple[Requirement, ...] | None = None
+    match_fields: tuple[Requirement, ...] | None = None
+
+
+class NodeSelector(Struct, frozen=True, rename="camel"):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+
+class PreferredTerm(Struct, frozen=True):
+    weight: int
+    preference: NodeSelectorTerm
+
+
+_WHEN = {
+    "required": "requiredDuringSchedulingIgnoredDuringExecution",
+    "preferred": "preferredDuringSchedulingIgnoredDuringExecution",
+}
+
+
+class NodeAffinity(Struct, frozen=True, rename=_WHEN):
+    required: NodeSelector | None = None
+    preferred: tuple[PreferredTerm, ...] | None = None
+
+
+class PodAffinityTerm(Struct, frozen=True, rename="camel"):
+    topology_key: str = ""
+
+
+class WeightedPodAffinityTerm(Struct, frozen=True, rename="camel"):
+    pod_affinity_term: PodAffinityTerm
+
+
+class PodAffinity(Struct, frozen=True, rename=_WHEN):
+    required: tuple[PodAffinityTerm, ...] | None = None
+    preferred: tuple[WeightedPodAffinityTerm, ...] | None = None
+
+
+class Affinity(Struct, frozen=True, rename="camel"):
+    node_affinity: NodeAffinity | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
+
+
+class Toleration(Struct, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class SpreadConstraint(Struct, frozen=True, rename="camel"):
+    topology_key: str
+    when_unsatisfiable: str = "DoNotSchedule"
+
+
+class PodSpec(Struct, frozen=True, rename="camel"):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] | None = None
+    resources: Resources | None = None
+    overhead: Quantities | None = None
+    node_name: str | None = None
+    scheduler_name: str = "default-scheduler"
+    priority: int | None = None
+    node_selector: dict[str, str] | None = None
+    affinity: Affinity | None = None
+    tolerations: tuple[Toleration, ...] | None = None
+    topology_spread_constraints: tuple[SpreadConstraint, ...] | None = None
+
+    @property
+    def container_names(self) -> tuple[str, ...]:
+        """In the order of `Demand.containers`."""
+        return tuple(container.name for container in (*(self.init_containers or ()), *self.containers))
