@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 _RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
 # Far above any kernel's NR_CPUS; keeps a damaged list from filling memory.
 _HIGHEST_ID = 65535
 
 
+@lru_cache(maxsize=2048)
 def parse(text: str) -> frozenset[int]:
     """The ids of a list. Raises ValueError if it is malformed."""
     ids: set[int] = set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import Iterator
@@ -96,6 +97,10 @@ class _Agent:
 
     async def _export(self) -> None:
         await self._hardware.scanned.wait()
+        # A reading makes thousands of short-lived values. By default they would set off collections,
+        # each through all that the imports have made.
+        gc.freeze()
+        gc.set_threshold(20_000)
         await self._exporter.run()
 
     def _problems(self) -> Iterator[str]:

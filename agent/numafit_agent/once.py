@@ -8,7 +8,7 @@ from typing import Any
 
 from numafit.errors import NumafitError
 from numafit.kube.client import ApiError, Client
-from numafit.kube.mirror import Mirror
+from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
 from numafit.nrt import codec, schema
 from numafit_agent.config import Config, node_name
@@ -45,7 +45,9 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
                 "going on without the API server: some pod UIDs may be missing", extra={"reason": str(error)}
             )
             node = None
-        pods = Mirror(api, "/api/v1/pods", Pod, field_selector=f"spec.nodeName={name}") if node else None
+        pods = (
+            Mirror(api, "/api/v1/pods", whole(Pod), field_selector=f"spec.nodeName={name}") if node else None
+        )
         topology = await _settled(
             config, machine, Reader(config.kubelet, kubelet, api, OpenGrants()), node, pods
         )

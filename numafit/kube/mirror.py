@@ -9,13 +9,16 @@ from typing import Generic, TypeVar
 import aiohttp
 import msgspec
 
+from numafit.errors import InputError
 from numafit.kube.client import ApiError, Client, Status
-from numafit.kube.meta import Object
+from numafit.kube.meta import Metadata, Object
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T")
+Stored = TypeVar("Stored", bound=Object)
 Key = tuple[str, str]
+Decoder = Callable[[msgspec.Raw], tuple[Metadata, T]]
 
 _PAGE_SIZE = 500
 _WATCH_SECONDS = (300, 600)
@@ -38,6 +41,22 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
+def whole(kind: type[Stored]) -> Decoder[Stored]:
+    """Keeps each object as the struct has it."""
+    return reduced(kind, lambda stored: stored)
+
+
+def reduced(kind: type[Stored], reduce: Callable[[Stored], T]) -> Decoder[T]:
+    """Keeps only what `reduce` makes of each object. It may raise InputError."""
+    decoder = msgspec.json.Decoder(kind)
+
+    def decode(raw: msgspec.Raw) -> tuple[Metadata, T]:
+        stored = decoder.decode(raw)
+        return stored.metadata, reduce(stored)
+
+    return decode
+
+
 class Mirror(Generic[T]):
     """`on_change(old, new)` is called for each difference, with None for an object that is absent.
 
@@ -48,7 +67,7 @@ class Mirror(Generic[T]):
         self,
         client: Client,
         path: str,
-        kind: type[T],
+        decode: Decoder[T],
         *,
         field_selector: str = "",
         on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
@@ -59,7 +78,7 @@ class Mirror(Generic[T]):
         """Why the copy may be out of date, or None while it is current."""
         self._client = client
         self._path = path
-        self._decoder = msgspec.json.Decoder(kind)
+        self._decode = decode
         self._selector = {"fieldSelector": field_selector} if field_selector else {}
         self._on_change = on_change
         self._on_sync = on_sync
@@ -127,9 +146,8 @@ class Mirror(Generic[T]):
     def _store(self, raw: msgspec.Raw) -> Key:
         new: T | None
         try:
-            new = self._decoder.decode(raw)
-            metadata = new.metadata
-        except msgspec.ValidationError as error:
+            metadata, new = self._decode(raw)
+        except (msgspec.ValidationError, InputError) as error:
             # One odd object must not stop the others from being followed.
             new, metadata = None, msgspec.json.decode(raw, type=Object).metadata
             log.warning(

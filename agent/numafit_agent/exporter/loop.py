@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from numafit.errors import NumafitError
 from numafit.kube.client import Client
 from numafit.kube.meta import Object
-from numafit.kube.mirror import Mirror
+from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
 from numafit.node import NodeState
 from numafit.nrt import codec, schema
@@ -44,7 +44,9 @@ class Exporter:
         resync_seconds: float,
         on_refresh: Callable[[str, float], None],
     ) -> None:
-        self.publisher = Publisher(api, name)
+        self.publisher = Publisher(
+            api, name, lambda deleted: self.pacer.wake_in(0 if deleted else _REPAIR_SECONDS)
+        )
         self.pacer = Pacer(resync_seconds)
         self.state: NodeState | None = None
         """As last published."""
@@ -66,16 +68,21 @@ class Exporter:
         self._pods = Mirror(
             api,
             "/api/v1/pods",
-            Pod,
+            whole(Pod),
             field_selector=f"spec.nodeName={name}",
             on_change=self._on_pod,
             on_sync=wake,
         )
         self._nodes = Mirror(
-            api, "/api/v1/nodes", Node, field_selector=own_name, on_change=self._on_node, on_sync=wake
+            api, "/api/v1/nodes", whole(Node), field_selector=own_name, on_change=self._on_node, on_sync=wake
         )
         self._topologies = Mirror(
-            api, schema.PATH, Object, field_selector=own_name, on_change=self._on_topology, on_sync=wake
+            api,
+            schema.PATH,
+            whole(Object),
+            field_selector=own_name,
+            on_change=self._on_topology,
+            on_sync=wake,
         )
 
     @property
@@ -138,7 +145,7 @@ class Exporter:
             raise NumafitError(f"there is no Node {self._name!r}; if that name is wrong, set nodeName")
         if self._topologies.problem:
             # Without a watch, only a fresh look shows whether the object is still as we left it.
-            self.publisher.notice(None)
+            self.publisher.distrust()
         reading = await self._reader.read(node, self._pods.objects, retry_configz=resync or self._doubting)
         pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
         result = state.build(reading, self._machine(), pools, self._recollection)
@@ -203,5 +210,4 @@ class Exporter:
             self.pacer.wake()
 
     def _on_topology(self, old: Object | None, new: Object | None) -> None:
-        if self.publisher.notice(new.metadata.resource_version if new else None):
-            self.pacer.wake_in(_REPAIR_SECONDS if new else 0)
+        self.publisher.notice(new.metadata.resource_version if new else None)

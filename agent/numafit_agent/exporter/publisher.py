@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -35,7 +36,13 @@ def manifest(name: str, node: Node | None, topology: schema.Topology, kept: dict
 
 
 class Publisher:
-    def __init__(self, api: Client, name: str) -> None:
+    """`on_tampering(deleted)` is called when someone else has changed the object."""
+
+    def __init__(
+        self, api: Client, name: str, on_tampering: Callable[[bool], None] = lambda deleted: None
+    ) -> None:
+        self._on_tampering = on_tampering
+        self._writing = False
         self.writes: Counter[str] = Counter()
         self._api = api
         self._name = name
@@ -43,19 +50,26 @@ class Publisher:
         self._own_versions: deque[str] = deque(maxlen=64)
         self._news: set[str | None] = set()
 
-    def notice(self, version: str | None) -> bool:
-        """Takes the version that a watch saw, or None for a deletion. False if it is plainly our own."""
-        # A write's event can overtake its answer, so the last word is `publish`'s.
-        if version in self._own_versions:
-            return False
+    def notice(self, version: str | None) -> None:
+        """Takes the version that a watch saw, or None for a deletion."""
         self._news.add(version)
-        return True
+        # A write's event can overtake its answer, and is then judged when that has come.
+        if not self._writing:
+            self._sift_news()
+
+    def _sift_news(self) -> None:
+        if self._news.difference(self._own_versions):
+            self._stored = None
+            self._on_tampering(None in self._news)
+        self._news.clear()
+
+    def distrust(self) -> None:
+        """Has the next `publish` look at the stored object first."""
+        self._stored = None
 
     async def publish(self, node: Node, topology: schema.Topology) -> None:
+        self._writing = True
         try:
-            if any(version not in self._own_versions for version in self._news):
-                self._stored = None
-            self._news.clear()
             if self._stored is None:
                 self._stored = await self._fetch()
             await self._write(node, topology)
@@ -63,6 +77,9 @@ class Publisher:
             # The write may or may not have landed.
             self._stored = None
             raise
+        finally:
+            self._writing = False
+            self._sift_news()
 
     async def _fetch(self) -> _Stored | None:
         try:

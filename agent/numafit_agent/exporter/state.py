@@ -77,7 +77,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
     )
     holdings = [_holding(pod, tally.device_of) for pod in active.pods]
 
-    cores = zones.cores(cpu for cpu in machine.cpus if cpu.numa is None or cpu.numa < ZONE_ID_LIMIT)
+    cores = zones.cores(machine.cpus)
     cpus = frozenset(cpu for core in cores for cpu in core.cpus)
     reserved = cpus - allocatable.cpus if policy.pins_cpus else cpus & reading.settings.reserved_cpus
 

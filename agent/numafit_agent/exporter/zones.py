@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from msgspec.structs import replace
 
 from numafit import memory, node
 from numafit.machine import Cpu, NumaNode
 from numafit.node import Core, Memory, MemoryBlock, Zone
+from numafit.nrt.schema import ZONE_ID_LIMIT
 from numafit_agent.kubelet.checkpoints import MemoryState
 
 
-def cores(cpus: Iterable[Cpu]) -> tuple[Core, ...]:
+@lru_cache(maxsize=1)
+def cores(cpus: tuple[Cpu, ...]) -> tuple[Core, ...]:
     """CPUs in no NUMA node are left out, as the kubelet leaves them out."""
     threads: dict[tuple[int, int], list[Cpu]] = {}
     for cpu in cpus:
-        if cpu.numa is not None:
+        if cpu.numa is not None and cpu.numa < ZONE_ID_LIMIT:
             threads.setdefault((cpu.core, cpu.numa), []).append(cpu)
     return tuple(
         Core(tuple(sorted(cpu.id for cpu in siblings)), numa, siblings[0].socket or 0, siblings[0].l3)

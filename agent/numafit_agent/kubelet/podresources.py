@@ -1,6 +1,8 @@
 """The kubelet's PodResources API: which pods are active, and what can be allocated."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import grpc
@@ -105,34 +107,41 @@ class Client:
         return KubeletError(f"cannot reach the kubelet at {self.socket}: {reason}")
 
 
+# Below, `[:]` is for speed: iterating over a protobuf list ends by raising an exception.
+
+
 def parse_list(response: pb.ListPodResourcesResponse) -> tuple[ListedPod, ...]:
     return tuple(
-        ListedPod(
-            pod.namespace, pod.name, {container.name: _assignment(container) for container in pod.containers}
-        )
+        ListedPod(pod.namespace, pod.name, {each.name: _assignment(each) for each in pod.containers[:]})
         for pod in response.pod_resources
     )
 
 
 def parse_allocatable(response: pb.AllocatableResourcesResponse) -> Allocatable:
-    devices: dict[str, dict[str, Locality]] = {}
+    devices: dict[str, dict[str, Locality]] = defaultdict(dict)
     for (resource, device), numa in _devices(response.devices).items():
-        devices.setdefault(resource, {})[device] = numa
+        devices[resource][device] = numa
     memory = {
-        (node.ID, entry.memory_type): entry.size for entry in response.memory for node in entry.topology.nodes
+        (node, entry.memory_type): entry.size for entry in response.memory for node in _nodes(entry.topology)
     }
-    return Allocatable(frozenset(response.cpu_ids), memory, devices)
+    return Allocatable(frozenset(response.cpu_ids), memory, dict(devices))
 
 
 def _assignment(container: pb.ContainerResources) -> Assignment:
-    blocks = (
-        MemoryBlock(entry.memory_type, entry.size, _nodes(entry.topology)) for entry in container.memory
-    )
-    return Assignment(frozenset(container.cpu_ids), tuple(sorted(blocks)), _devices(container.devices))
+    blocks = [
+        MemoryBlock(entry.memory_type, entry.size, _nodes(entry.topology)) for entry in container.memory[:]
+    ]
+    return Assignment(frozenset(container.cpu_ids[:]), tuple(sorted(blocks)), _devices(container.devices[:]))
 
 
 def _nodes(topology: pb.TopologyInfo) -> Locality:
-    return tuple(sorted([node.ID for node in topology.nodes if node.ID >= 0]))
+    return _decode_nodes(topology.SerializeToString())
+
+
+# Thousands of slots share a few localities.
+@lru_cache(maxsize=256)
+def _decode_nodes(topology: bytes) -> Locality:
+    return tuple(sorted(node.ID for node in pb.TopologyInfo.FromString(topology).nodes if node.ID >= 0))
 
 
 def _devices(entries: Iterable[pb.ContainerDevices]) -> dict[tuple[str, str], Locality]:
@@ -140,8 +149,8 @@ def _devices(entries: Iterable[pb.ContainerDevices]) -> dict[tuple[str, str], Lo
     devices: dict[tuple[str, str], Locality] = {}
     for entry in entries:
         numa = _nodes(entry.topology)
-        resource = entry.resource_name
-        for device in entry.device_ids:
-            key = resource, device
-            devices[key] = tuple(sorted({*devices[key], *numa})) if key in devices else numa
+        for device in entry.device_ids[:]:
+            key = entry.resource_name, device
+            if (known := devices.setdefault(key, numa)) != numa:
+                devices[key] = tuple(sorted({*known, *numa}))
     return devices

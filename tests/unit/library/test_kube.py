@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from numafit.kube.client import ApiError, Client
 from numafit.kube.meta import Object
-from numafit.kube.mirror import Mirror
+from numafit.kube.mirror import Mirror, whole
 
 
 class Counted(Object, frozen=True):
@@ -76,7 +76,7 @@ async def test_a_mirror_follows_pages_events_and_an_expired_watch(tmp_path):
         mirror = Mirror(
             client,
             "/things",
-            Counted,
+            whole(Counted),
             on_change=lambda old, new: changes.append(("+" if new else "-") + (new or old).metadata.name),
         )
         task = asyncio.create_task(mirror.run())
