@@ -34,5 +34,5 @@ def configure(level: str, style: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     # Only our own packages get more talkative: libraries log request headers at debug level.
-    for package in ("numafit", "numafit_agent", "numafit_deviceplugins"):
+    for package in ("numafit", "numafit_agent", "numafit_deviceplugins", "numafit_scheduler"):
         logging.getLogger(package).setLevel(level.upper())

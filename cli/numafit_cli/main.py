@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
-from numafit_cli import agent, config, inspect, lab
+from numafit_cli import agent, config, inspect, lab, scheduler
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command("inspect")(inspect.command)
 app.command("agent")(agent.command)
+app.command("scheduler")(scheduler.command)
 app.add_typer(config.app, name="config")
 app.add_typer(lab.app, name="lab")
 

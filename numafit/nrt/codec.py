@@ -9,12 +9,12 @@ from numafit.node import CPU, Memory, NodeState, Zone, is_memory
 from numafit.nrt import attributes, fingerprint, schema
 from numafit.policy import Policy
 
-_LEGACY_POLICIES = {
+LEGACY_POLICIES = {
     "single-numa-node": "SingleNUMANode",
     "restricted": "Restricted",
     "best-effort": "BestEffort",
 }
-_LEGACY_SCOPES = {"container": "ContainerLevel", "pod": "PodLevel"}
+LEGACY_SCOPES = {"container": "ContainerLevel", "pod": "PodLevel"}
 
 
 def encode(state: NodeState, pod_names: Iterable[tuple[str, str]]) -> schema.Topology:
@@ -55,8 +55,8 @@ def _zone_name(zone_id: int) -> str:
 
 
 def _legacy_policies(policy: Policy) -> tuple[str, ...]:
-    if policy.topology in _LEGACY_POLICIES and policy.scope in _LEGACY_SCOPES:
-        return (_LEGACY_POLICIES[policy.topology] + _LEGACY_SCOPES[policy.scope],)
+    if policy.topology in LEGACY_POLICIES and policy.scope in LEGACY_SCOPES:
+        return (LEGACY_POLICIES[policy.topology] + LEGACY_SCOPES[policy.scope],)
     return ("None",)
 
 

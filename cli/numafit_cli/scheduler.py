@@ -1,0 +1,50 @@
+"""`numafit scheduler`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from numafit import address
+from numafit.errors import InputError
+from numafit_cli import logs
+from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
+
+_DEFAULT = Settings()
+
+
+def command(
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Overrides $KUBECONFIG and the service account.")
+    ] = None,
+    strategy: Annotated[
+        Strategy, typer.Option(help="For pods without the annotation numafit.io/strategy.")
+    ] = _DEFAULT.strategy,
+    unknown_nodes: Annotated[
+        UnknownNodes,
+        typer.Option(help="Whether aligned pods may go to a node with no NRT or a silent agent."),
+    ] = _DEFAULT.unknown_nodes,
+    scheduler_name: Annotated[
+        str, typer.Option(help="The profile that calls this extender.")
+    ] = _DEFAULT.scheduler_name,
+    extender_address: Annotated[
+        str, typer.Option(help="For kube-scheduler's calls; keep it on loopback.")
+    ] = _DEFAULT.extender_address,
+    listen: Annotated[str, typer.Option(help="For /healthz, /readyz and /metrics.")] = _DEFAULT.listen,
+    log_level: Literal["debug", "info", "warning", "error"] = "info",
+    log_format: Literal["json", "text"] = "json",
+) -> None:
+    """Run the extender that lets kube-scheduler bind a pod only where the kubelet will admit it."""
+    import asyncio
+
+    from numafit_scheduler import daemon
+
+    for flag, text in (("--extender-address", extender_address), ("--listen", listen)):
+        try:
+            address.parse(text)
+        except ValueError as error:
+            raise InputError(f"{flag}: {error}") from error
+    logs.configure(log_level, log_format)
+    asyncio.run(
+        daemon.run(Settings(scheduler_name, strategy, unknown_nodes, extender_address, listen), kubeconfig)
+    )

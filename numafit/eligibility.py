@@ -1,0 +1,118 @@
+"""kube-scheduler's own rules for one pod and one node, for the cases where it is not asked."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from numafit import quantity
+from numafit.demand import Demand
+from numafit.node import CPU, is_memory
+from numafit.podspec import NodeSelectorTerm, PodSpec, Requirement, Toleration
+
+PODS = "pods"
+
+
+class Taint(Struct, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+
+CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+
+
+class NodeFacts(Struct, frozen=True):
+    name: str
+    labels: Mapping[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    """With `CORDON` if the node is cordoned."""
+    allocatable: Mapping[str, int] = {}
+    """In the units of `Demand.requests`."""
+
+
+class Ineligible(Struct, frozen=True):
+    problem: str
+    resource: str | None = None
+    """Set if the node has too little of it free."""
+
+
+def eligible(
+    spec: PodSpec, demand: Demand, node: NodeFacts, requested: Mapping[str, int]
+) -> Ineligible | None:
+    """None if selectors, required node affinity, taints and summed requests all allow the node.
+
+    `requested` is the sum over the node's pods, with their number under `pods`.
+    """
+    if spec.node_name and spec.node_name != node.name:
+        return Ineligible(f"the pod names the node {spec.node_name}")
+    for key, value in (spec.node_selector or {}).items():
+        if node.labels.get(key) != value:
+            return Ineligible(f"it lacks the label {key}={value}")
+    required = spec.affinity and spec.affinity.node_affinity and spec.affinity.node_affinity.required
+    if required and not any(matches(term, node) for term in required.node_selector_terms):
+        return Ineligible("it does not match the pod's required node affinity")
+    for taint in node.taints:
+        if taint.effect != "PreferNoSchedule" and not tolerates(spec, taint):
+            return Ineligible(
+                "it is cordoned" if taint == CORDON else f"it has the taint {taint.key}:{taint.effect}"
+            )
+    for name, amount in (*demand.requests, (PODS, 1)):
+        free = max(node.allocatable.get(name, 0) - requested.get(name, 0), 0)
+        if amount > free:
+            return Ineligible(
+                f"{name}: wants {render(name, amount)}, the node has {render(name, free)} free", name
+            )
+    return None
+
+
+def matches(term: NodeSelectorTerm, node: NodeFacts) -> bool:
+    """An empty term matches no node."""
+    return (
+        bool(term.match_expressions or term.match_fields)
+        and all(_holds(rule, node.labels.get(rule.key)) for rule in term.match_expressions or ())
+        and all(rule.key == "metadata.name" and _holds(rule, node.name) for rule in term.match_fields or ())
+    )
+
+
+def _holds(rule: Requirement, value: str | None) -> bool:
+    values = rule.values or ()
+    if rule.operator in ("Gt", "Lt"):
+        try:
+            (bound,) = map(int, values)
+            return value is not None and (int(value) > bound if rule.operator == "Gt" else int(value) < bound)
+        except ValueError:
+            return False
+    results = {
+        "In": value in values,
+        "NotIn": value not in values,
+        "Exists": value is not None,
+        "DoesNotExist": value is None,
+    }
+    return results.get(rule.operator, False)
+
+
+def tolerates(spec: PodSpec, taint: Taint) -> bool:
+    return any(_covers(toleration, taint) for toleration in spec.tolerations or ())
+
+
+def _covers(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )
+
+
+def amounts(quantities: Mapping[str, str]) -> dict[str, int]:
+    """A Node's quantities in the units of `Demand.requests`."""
+    return {
+        name: math.ceil(quantity.parse(text) * (1000 if name == CPU else 1))
+        for name, text in quantities.items()
+    }
+
+
+def render(resource: str, amount: int) -> str:
+    if resource == CPU:
+        return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    return quantity.render_bytes(amount) if is_memory(resource) else str(amount)

@@ -1,0 +1,66 @@
+"""The nearest `NodeState` to an NRT that has only the standard fields, as other exporters write it."""
+
+from numafit import quantity
+from numafit.errors import InputError
+from numafit.node import CPU, Core, CpuLayout, Device, NodeState, Resource, is_memory
+from numafit.nrt import codec, schema
+from numafit.policy import Policy
+
+GAP = "its NodeResourceTopology has only counts: cores, memory groups and policy options are unknown"
+# The kernel's own limit; a damaged count must not fill memory.
+_MOST_CPUS = 8192
+
+
+def approximate(topology: schema.Topology) -> NodeState:
+    """Raises InputError if even the standard fields cannot be read."""
+    cores: list[Core] = []
+    reserved: set[int] = set()
+    free: set[int] = set()
+    devices: dict[str, list[Device]] = {}
+    try:
+        zones = codec.decode_zones(topology, {})
+        for zone in topology.zones:
+            for entry in zone.resources if zone.type == schema.NUMA_ZONE_TYPE else ():
+                number = codec.zone_id(zone.name)
+                capacity, allocatable, available = _counts(entry)
+                if entry.name == CPU:
+                    ids = range(len(cores), len(cores) + min(capacity, _MOST_CPUS))
+                    cores += [Core((cpu,), number, number) for cpu in ids]
+                    reserved.update(ids[allocatable:])
+                    free.update(ids[:available])
+                elif not is_memory(entry.name):
+                    device = Device(f"numa-{number}", (number,), capacity, available, capacity - allocatable)
+                    devices.setdefault(entry.name, []).append(device)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    name, scope = _policy(topology)
+    # An exporter learns what is allocatable from the managers, so zero means that one is off.
+    pins_memory = any(memory.allocatable for zone in zones for memory in zone.memory)
+    return NodeState(
+        policy=Policy(
+            topology=name,
+            scope=scope,
+            cpu_manager="static" if len(cores) > len(reserved) else "none",
+            memory_manager="Static" if pins_memory else "None",
+        ),
+        zones=zones,
+        cpus=CpuLayout(tuple(cores), frozenset(reserved)),
+        free_cpus=frozenset(free),
+        resources=tuple(Resource(resource, tuple(found)) for resource, found in sorted(devices.items())),
+        gaps=(GAP,),
+    )
+
+
+def _counts(entry: schema.ZoneResource) -> tuple[int, int, int]:
+    capacity, allocatable, available = (
+        max(int(quantity.parse(amount)), 0) for amount in (entry.capacity, entry.allocatable, entry.available)
+    )
+    return max(capacity, allocatable), allocatable, min(available, allocatable)
+
+
+def _policy(topology: schema.Topology) -> tuple[str, str]:
+    legacy = next(iter(topology.topology_policies), "")
+    name = next((new for new, old in codec.LEGACY_POLICIES.items() if legacy.startswith(old)), "none")
+    scope = next((new for new, old in codec.LEGACY_SCOPES.items() if legacy.endswith(old)), "container")
+    values = topology.attribute_map()
+    return values.get(schema.POLICY, name), values.get(schema.SCOPE, scope)

@@ -1,0 +1,1 @@
+"""The companion scheduler: an extender that binds a pod only where the kubelet will admit it."""

@@ -1,0 +1,146 @@
+"""Bind, the commit point: checks the pod once more against its node, in its turn, and writes the binding."""
+
+import asyncio
+import logging
+from collections import Counter
+from functools import reduce
+from urllib.parse import quote
+
+import msgspec
+
+from numafit.admission import Admitted, release
+from numafit.demand import Demand
+from numafit.errors import NumafitError
+from numafit.kube.client import ApiError, Client
+from numafit_scheduler import order
+from numafit_scheduler.cache import Book, Cache, Claim
+from numafit_scheduler.index import REFUSED_BEFORE, Likeness, strictly
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.signals import Signals
+
+log = logging.getLogger(__name__)
+
+# kube-scheduler's `httpTimeout` must be longer than this.
+WAIT_SECONDS = 5.0
+# Bind calls come nearly in the order of their filter calls. One that is later than this loses its turn.
+_TURN_SECONDS = 0.1
+
+
+class BindError(NumafitError):
+    """kube-scheduler will try the pod again, from filter."""
+
+
+class Binder:
+    def __init__(self, cache: Cache, api: Client, signals: Signals, *, use_unknown_nodes: bool) -> None:
+        self.results: Counter[str] = Counter()
+        self._cache = cache
+        self._api = api
+        self._signals = signals
+        self._use_unknown_nodes = use_unknown_nodes
+
+    async def bind(self, pod: PodRecord, node: str) -> None:
+        try:
+            if pod.demand.may_need_alignment:
+                self.results[await self._bind_aligned(pod, node)] += 1
+            else:
+                await self._post(pod, node)
+                self.results["unaligned"] += 1
+        except NumafitError as error:
+            self.results["failed" if isinstance(error, ApiError) else "declined"] += 1
+            fields = {"pod": f"{pod.namespace}/{pod.name}", "node": node, "reason": str(error)}
+            log.info("not bound", extra=fields)
+            raise
+
+    async def _bind_aligned(self, pod: PodRecord, node: str) -> str:
+        claim = self._cache.reserve(pod.uid, node, pod.demand)
+        claim.binding = True
+        try:
+            certainty = await self._await_turn(pod, node, claim)
+            self._cache.launch(pod.uid, node, claim)
+            try:
+                await self._post(pod, node)
+            except ApiError as error:
+                # Without a clear refusal the binding may have landed, and the room stays taken.
+                if error.status is not None and error.status < 500:
+                    self._cache.abort(pod.uid, node)
+                raise
+            claim.bound = True
+            return certainty
+        finally:
+            claim.binding = False
+            if (book := self._cache.books.get(node)) and book.reserved.get(pod.uid) is claim:
+                self._cache.unreserve(pod.uid)
+
+    async def _await_turn(self, pod: PodRecord, node: str, claim: Claim) -> str:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + WAIT_SECONDS
+        while True:
+            index = self._cache.index
+            book = self._cache.books.get(node)
+            if book is None or book.reserved.get(pod.uid) is not claim:
+                raise BindError("the pod was deleted or bound meanwhile")
+            if node not in index.nodes:
+                if self._use_unknown_nodes:
+                    return "unchecked"
+                raise BindError(self._cache.why_unknown(node))
+            if not _is_behind(book, claim, clock()) and (certainty := self._check(book, pod.demand)):
+                return certainty
+            if clock() >= deadline:
+                raise BindError(f"the NodeResourceTopology of {node} does not yet show the pods bound before")
+            await self._signals.wait(node, _TURN_SECONDS)
+
+    def _check(self, book: Book, demand: Demand) -> str | None:
+        """How sure the admission is, or None if that depends on pods in flight. Raises if it would fail."""
+        index = self._cache.index
+        if demand in book.barred:
+            raise BindError(f"{REFUSED_BEFORE}: this kubelet has just refused a pod of the same shape")
+        assert book.published
+        flying = [claim.demand for claim in book.in_flight.values()]
+        verdict = strictly(index.admit(book.steps[len(flying)], demand), demand)
+        # Another exporter is too slow to wait for.
+        can_wait = book.published.names_pods
+        if not isinstance(verdict, Admitted):
+            if flying and can_wait:
+                return None
+            raise BindError(f"the node has changed: {verdict.problem}")
+        starts = self._possible_starts(book) if can_wait else []
+        if not all(order.is_safe(index, start, [*flying, demand]) for start in starts):
+            return None
+        return "approximate" if verdict.unmodelled or book.published.state.gaps else "exact"
+
+    def _possible_starts(self, book: Book) -> list[Likeness]:
+        """More room can change the kubelet's choice of zone for the worse, and terminating pods will make
+        some.
+        """
+        assert book.published
+        state = book.published.state
+        leaving = [
+            held for uid, held in state.pods.items() if uid not in book.pods or book.pods[uid].terminating
+        ]
+        return [
+            book.steps[0],
+            *([self._cache.index.likeness(reduce(release, leaving, state))] if leaving else []),
+        ]
+
+    async def _post(self, pod: PodRecord, node: str) -> None:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": pod.name, "uid": pod.uid},
+            "target": {"kind": "Node", "name": node},
+        }
+        await self._api.send("POST", f"{pod_path(pod)}/binding", binding, msgspec.Raw)
+
+
+def pod_path(pod: PodRecord) -> str:
+    return f"/api/v1/namespaces/{quote(pod.namespace, safe='')}/pods/{quote(pod.name, safe='')}"
+
+
+def _is_behind(book: Book, claim: Claim, now: float) -> bool:
+    """Filter counted on this order, so a pod that overtook another could take the zone meant for it."""
+    for other in book.reserved.values():
+        if other is claim:
+            break
+        if other.demand != claim.demand and (other.binding or now - other.since < _TURN_SECONDS):
+            return True
+    return False

@@ -1,0 +1,135 @@
+"""The extender's three verbs, over the cache. No HTTP here."""
+
+import asyncio
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from numafit import settings as spelling
+from numafit.errors import InputError
+from numafit.kube.client import Client
+from numafit_scheduler import shortlist
+from numafit_scheduler.binder import Binder, BindError
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.objects import Pod, PodRecord, pod_record
+from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
+from numafit_scheduler.signals import Signals
+from numafit_scheduler.waker import Waker
+
+STRATEGY_ANNOTATION = "numafit.io/strategy"
+
+# Half of the 10 allowed, so that at weight 1 a pod's own preferences outweigh ours.
+_HIGHEST_SCORE = 5
+# Only bind tells which node of a list won, and the next pod's filter call can overtake it.
+_WINNER_SECONDS = 0.1
+_FILTERED_KEPT = 10_000
+
+
+class Filtered(Struct, frozen=True):
+    passed: Sequence[str]
+    failed: dict[str, str] = {}
+
+
+class Extender:
+    def __init__(self, settings: Settings, api: Client) -> None:
+        signals = Signals()
+        self.waker = Waker(api)
+
+        def on_change(name: str) -> None:
+            signals.send(name)
+            self.waker.node_changed(name)
+
+        self.cache = Cache(asyncio.get_running_loop().time, on_change)
+        self.verdicts: Counter[str] = Counter()
+        self._settings = settings
+        self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
+        self.binder = Binder(self.cache, api, signals, use_unknown_nodes=self._last_resort)
+        # A bind call has only names, and our own watch may not have shown the pod yet.
+        self._filtered: OrderedDict[str, PodRecord] = OrderedDict()
+        self._undecided: tuple[str, asyncio.Event] | None = None
+
+    def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        self.cache.on_pod(old, new)
+        if old and not (new and new.uid == old.uid and not new.node):
+            self.waker.forget(old.uid)
+            self._filtered.pop(old.uid, None)
+        first_sight = new and not (old and old.uid == new.uid) and new.uid not in self._filtered
+        if (
+            new
+            and first_sight
+            and new.turned_down
+            and not new.node
+            and new.scheduler == self._settings.scheduler_name
+        ):
+            self.waker.wake_once(new)
+
+    async def filter(self, pod: Pod, names: Sequence[str]) -> Filtered:
+        await self._learn_winner()
+        record = pod_record(pod)
+        self.cache.unreserve(record.uid)
+        self.waker.forget(record.uid)
+        try:
+            result = self._filter(pod, record, names)
+        except InputError as error:
+            result = Filtered((), dict.fromkeys(names, f"numafit: {error}"))
+        if result.passed:
+            self._filtered[record.uid] = record
+            if len(self._filtered) > _FILTERED_KEPT:
+                self._filtered.popitem(last=False)
+        self.verdicts["passed" if result.passed else "turned-down"] += 1
+        return result
+
+    def _filter(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
+        demand, cache = record.demand, self.cache
+        if not demand.may_need_alignment:
+            return Filtered(names)
+        strategy = self._strategy(pod)
+        offered = set(names)
+        if shortlist.has_soft_preferences(pod.spec, cache.soft_taints):
+            passed = shortlist.long_list(cache, pod.spec, demand, strategy, offered)
+        else:
+            passed = [best.node] if (best := cache.index.best(demand, strategy, offered)) else []
+        if len(passed) == 1:
+            cache.reserve(record.uid, passed[0], demand)
+        elif passed:
+            self._undecided = record.uid, asyncio.Event()
+        elif self._last_resort:
+            passed = sorted(offered - cache.index.nodes.keys())
+        if passed:
+            return Filtered(passed)
+        self.waker.turned_down(record, pod.spec, offered)
+        return Filtered((), shortlist.reasons(cache, pod.spec, demand, strategy, offered))
+
+    def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
+        """Nodes that are left out score 0."""
+        demand, index = pod.demand, self.cache.index
+        if not demand.may_need_alignment:
+            return {}
+        return shortlist.scores(index.costs(demand, self._strategy(pod), names), _HIGHEST_SCORE)
+
+    async def bind(self, uid: str, watched: PodRecord | None, node: str) -> None:
+        """`watched` is the pod of that name as our watch has it. Raises NumafitError."""
+        if self._undecided and self._undecided[0] == uid:
+            # The waiting filter call resumes only after the binder has made its reservation.
+            self._undecided[1].set()
+        pod = self._filtered.pop(uid, None) or watched
+        if pod is None or pod.uid != uid:
+            raise BindError("the pod is not known")
+        await self.binder.bind(pod, node)
+
+    async def _learn_winner(self) -> None:
+        if self._undecided:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WINNER_SECONDS):
+                    await self._undecided[1].wait()
+            self._undecided = None
+
+    def _strategy(self, pod: Pod) -> Strategy:
+        wish = pod.metadata.annotations.get(STRATEGY_ANNOTATION)
+        try:
+            return Strategy(wish or self._settings.strategy)
+        except ValueError:
+            hint = spelling.suggest(str(wish), [strategy.value for strategy in Strategy])
+            raise InputError(f"the annotation {STRATEGY_ANNOTATION} is not valid; {hint}") from None

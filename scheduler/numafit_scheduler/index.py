@@ -1,0 +1,226 @@
+"""Nodes in order of merit for each pod shape, kept so that cost follows change and not the cluster's size.
+
+Counts rank all nodes. `admit` then runs only on the best of them, and its verdicts are shared by nodes that
+are alike. A node's change costs each shape one new estimate, when that shape is next asked for.
+"""
+
+import bisect
+from collections import Counter, OrderedDict
+from collections.abc import Container, Iterable, Iterator
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+
+from numafit.admission import Admitted, Refused, Verdict, admit
+from numafit.demand import Demand
+from numafit.node import NodeState
+from numafit_scheduler import room, scoring
+from numafit_scheduler.settings import Strategy
+
+# Memory stays bounded whatever shapes come: a ranking takes about 130 bytes a node, and a verdict 2 KiB.
+_RANKINGS_KEPT = 128
+_VERDICTS_KEPT = 8
+# Above every score; a node that will not do ranks at this plus its shortfall.
+_UNFIT = 1e6
+# An estimate is exact for a pod of one container in one zone. For others, this many nodes are compared.
+_SECOND_OPINIONS = 4
+
+DOUBLED = "DevicesNotDistinct"
+REFUSED_BEFORE = "RefusedBefore"
+
+
+class Fit(Struct, frozen=True):
+    node: str
+    cost: float
+    admitted: Admitted
+
+
+class Likeness:
+    """A node's state without its pods' UIDs, and what is known about it."""
+
+    __slots__ = ("__weakref__", "_room", "state", "verdicts")
+
+    def __init__(self, state: NodeState) -> None:
+        self.state = state
+        self.verdicts: dict[Demand, Verdict] = {}
+        self._room: room.Room | None = None
+
+    @property
+    def room(self) -> room.Room:
+        if self._room is None:
+            self._room = room.of(self.state)
+        return self._room
+
+
+class _Ranking:
+    __slots__ = ("changed", "costs", "never", "order")
+
+    def __init__(self, costs: dict[str, float]) -> None:
+        self.costs = costs
+        self.order = sorted([(cost, name) for name, cost in costs.items()])
+        self.changed: set[str] = set()
+        self.never: set[room.Hardware] = set()
+
+    def move(self, name: str, cost: float | None) -> None:
+        old = self.costs.pop(name, None)
+        if old is not None and old != cost:
+            del self.order[bisect.bisect_left(self.order, (old, name))]
+        if cost is not None:
+            self.costs[name] = cost
+            if old != cost:
+                bisect.insort(self.order, (cost, name))
+
+
+class Index:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Likeness] = {}
+        self.lookups: Counter[tuple[str, str]] = Counter()
+        """By what was looked for (`rank` or `verdict`) and `hit` or `miss`."""
+        self._barred: dict[str, frozenset[Demand]] = {}
+        self._alike: WeakValueDictionary[object, Likeness] = WeakValueDictionary()
+        self._rankings: OrderedDict[tuple[Demand, Strategy], _Ranking] = OrderedDict()
+
+    def likeness(self, state: NodeState) -> Likeness:
+        key = state.policy, state.zones, state.cpus, state.free_cpus, state.resources
+        return self._alike.setdefault(key, Likeness(state))
+
+    def put(self, name: str, likeness: Likeness | None, barred: frozenset[Demand] = frozenset()) -> None:
+        """None takes the node out. `barred` has the shapes that its kubelet has refused in this state."""
+        if self.nodes.get(name) is likeness and self._barred.get(name, frozenset()) == barred:
+            return
+        self.nodes.pop(name, None)
+        self._barred.pop(name, None)
+        if likeness is not None:
+            self.nodes[name] = likeness
+            if barred:
+                self._barred[name] = barred
+        for ranking in self._rankings.values():
+            ranking.changed.add(name)
+
+    def prepare(self) -> None:
+        """Counts every node's room now, so that the first pod does not wait for it."""
+        for likeness in self.nodes.values():
+            _ = likeness.room
+
+    def admit(self, likeness: Likeness, demand: Demand) -> Verdict:
+        """The kubelet's verdict."""
+        verdict = likeness.verdicts.get(demand)
+        self.lookups["verdict", "miss" if verdict is None else "hit"] += 1
+        if verdict is None:
+            if len(likeness.verdicts) >= _VERDICTS_KEPT:
+                del likeness.verdicts[next(iter(likeness.verdicts))]
+            verdict = likeness.verdicts[demand] = admit(likeness.state, demand)
+        return verdict
+
+    def judge(self, name: str, demand: Demand) -> Verdict:
+        """Our verdict, which is stricter than the kubelet's."""
+        if demand in self._barred.get(name, ()):
+            return Refused(
+                REFUSED_BEFORE, "", "the kubelet refused a pod like this one, and nothing has changed since"
+            )
+        return strictly(self.admit(self.nodes[name], demand), demand)
+
+    def fits(self, name: str, demand: Demand) -> bool:
+        if (likeness := self.nodes.get(name)) is None:
+            return False
+        has_room = not room.shortfall(likeness.room, room.need(likeness.room.hardware, demand))
+        return has_room and isinstance(self.judge(name, demand), Admitted)
+
+    def candidates(self, demand: Demand, strategy: Strategy, offered: Container[str]) -> list[str]:
+        """The offered nodes that the counts allow, best first."""
+        order = self._ranking(demand, strategy).order
+        return [name for _, name in order[: bisect.bisect_left(order, (_UNFIT, ""))] if name in offered]
+
+    def costs(self, demand: Demand, strategy: Strategy, names: Iterable[str]) -> dict[str, float]:
+        """Of those nodes that are not known to be unfit."""
+        costs = self._ranking(demand, strategy).costs
+        return {name: costs[name] for name in names if costs.get(name, _UNFIT) < _UNFIT}
+
+    def confirm(self, name: str, demand: Demand, strategy: Strategy) -> Fit | None:
+        """Runs the model on a node, and corrects its rank by the result."""
+        ranking = self._rankings.get((demand, strategy)) or self._ranking(demand, strategy)
+        before = self.nodes[name].room
+        verdict = None if before.hardware in ranking.never else self.judge(name, demand)
+        if not isinstance(verdict, Admitted):
+            if verdict and verdict.permanent:
+                ranking.never.add(before.hardware)
+            ranking.move(name, _UNFIT + (1 if before.hardware in ranking.never else 0))
+            return None
+        cost = scoring.cost(strategy, before, room.of(verdict.next_state).free)
+        ranking.move(name, cost)
+        return Fit(name, cost, verdict)
+
+    def best(self, demand: Demand, strategy: Strategy, offered: Container[str]) -> Fit | None:
+        """None only if no offered node will do."""
+        best = None
+        opinions = 0
+        for estimate, name in _in_order(self._ranking(demand, strategy)):
+            if estimate >= _UNFIT or (best and (best.cost <= estimate or opinions >= _SECOND_OPINIONS)):
+                break
+            if name in offered and (fit := self.confirm(name, demand, strategy)):
+                opinions += 1
+                if best is None or fit.cost < best.cost:
+                    best = fit
+        return best
+
+    def nearest_miss(
+        self, demand: Demand, strategy: Strategy, offered: Container[str]
+    ) -> tuple[str, Refused] | None:
+        """Of the offered nodes, the one that comes closest to holding the pod, and why it does not."""
+        for _, name in self._ranking(demand, strategy).order:
+            if name in offered and isinstance(verdict := self.judge(name, demand), Refused):
+                return name, verdict
+        return None
+
+    def _ranking(self, demand: Demand, strategy: Strategy) -> _Ranking:
+        ranking = self._rankings.get((demand, strategy))
+        if ranking is None:
+            costs = {each: _estimate(each, demand, strategy) for each in set(self.nodes.values())}
+            ranking = self._rankings[demand, strategy] = _Ranking(
+                {name: costs[each] for name, each in self.nodes.items()}
+            )
+            misses = len(costs)
+            if len(self._rankings) > _RANKINGS_KEPT:
+                self._rankings.popitem(last=False)
+        else:
+            self._rankings.move_to_end((demand, strategy))
+            for name in ranking.changed:
+                likeness = self.nodes.get(name)
+                ranking.move(name, None if likeness is None else _estimate(likeness, demand, strategy))
+            misses = min(len(ranking.changed), len(self.nodes))
+            ranking.changed.clear()
+        self.lookups["rank", "miss"] += misses
+        self.lookups["rank", "hit"] += len(self.nodes) - misses
+        return ranking
+
+
+def strictly(verdict: Verdict, demand: Demand) -> Verdict:
+    """The kubelet counts slots, so that N units are N different devices is ours to enforce."""
+    if isinstance(verdict, Refused) or not verdict.doubled:
+        return verdict
+    resource = verdict.doubled[0]
+    wanted = max(dict(container.devices).get(resource, 0) for container in demand.containers)
+    given = max(len(placement.devices.get(resource, ())) for placement in verdict.placements)
+    problem = (
+        f"{resource}: wants {wanted} different devices, the zones that the kubelet would choose have {given}"
+    )
+    return Refused(DOUBLED, resource, problem, unmodelled=verdict.unmodelled)
+
+
+def _in_order(ranking: _Ranking) -> Iterator[tuple[float, str]]:
+    """Goes on from the last entry's place, so nodes may be moved meanwhile."""
+    order = ranking.order
+    position = 0
+    while position < len(order):
+        entry = order[position]
+        yield entry
+        unmoved = position < len(order) and order[position] is entry
+        position = position + 1 if unmoved else bisect.bisect_right(order, entry)
+
+
+def _estimate(likeness: Likeness, demand: Demand, strategy: Strategy) -> float:
+    before = likeness.room
+    wanted = room.need(before.hardware, demand)
+    if missing := room.shortfall(before, wanted):
+        return _UNFIT + missing
+    return scoring.cost(strategy, before, room.likely_after(before, wanted))

@@ -1,0 +1,58 @@
+"""The extender's Prometheus metrics. None has a label per pod or node."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from numafit.admission.verdict import KUBELET_REASONS
+from numafit_scheduler.cache import Book
+from numafit_scheduler.extender import Extender
+
+
+class Scraped(Collector):
+    def __init__(self, extender: Extender, scheduler_name: str) -> None:
+        self._extender = extender
+        self._scheduler_name = scheduler_name
+
+    def collect(self) -> Iterator[Metric]:
+        extender, cache = self._extender, self._extender.cache
+        # Scheduler names are users' text, and would make an unbounded label.
+        refusals = Counter({(who, reason): 0 for who in ("numafit", "other") for reason in KUBELET_REASONS})
+        for (scheduler, reason), count in cache.refusals.items():
+            refusals["numafit" if scheduler == self._scheduler_name else "other", reason] += count
+        counters: list[tuple[str, str, list[str], Mapping[Any, int]]] = [
+            ("kubelet_refusals", "Bound pods that a kubelet refused.", ["bound_by", "reason"], refusals),
+            ("filters", "Filter calls.", ["result"], {(key,): n for key, n in extender.verdicts.items()}),
+            ("binds", "Bind calls.", ["result"], {(key,): n for key, n in extender.binder.results.items()}),
+            ("cache_lookups", "Look-ups per node.", ["cache", "result"], cache.index.lookups),
+            ("wakeups", "Waiting pods woken.", [], {(): extender.waker.wakeups}),
+        ]
+        for name, description, labels, values in counters:
+            family = CounterMetricFamily(f"numafit_scheduler_{name}", description, labels=labels)
+            for key, value in values.items():
+                family.add_metric(key, value)
+            yield family
+
+        views = Counter(_view(cache.books.get(name)) for name in cache.facts)
+        nodes = GaugeMetricFamily(
+            "numafit_scheduler_nodes", "Nodes, by how well they are known.", labels=["view"]
+        )
+        for view in ("exact", "approximate", "no-nrt", "silent"):
+            nodes.add_metric([view], views[view])
+        yield nodes
+        in_flight = sum(len(book.in_flight) for book in cache.books.values() if book.published)
+        yield GaugeMetricFamily(
+            "numafit_scheduler_pods_in_flight", "Bound pods not yet in an NRT.", in_flight
+        )
+        yield GaugeMetricFamily(
+            "numafit_scheduler_pods_waiting", "Pods that were turned down.", len(extender.waker)
+        )
+
+
+def _view(book: Book | None) -> str:
+    if book is None or book.published is None:
+        return "no-nrt"
+    return "silent" if book.dead else "approximate" if book.published.state.gaps else "exact"

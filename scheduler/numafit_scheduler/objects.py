@@ -1,0 +1,131 @@
+"""Pods, Nodes and NRTs as the API gives them, and the small records that are kept of them."""
+
+import sys
+
+from msgspec import Struct, field
+
+from numafit import demand as demands
+from numafit import eligibility
+from numafit.demand import Demand
+from numafit.eligibility import NodeFacts, Taint
+from numafit.errors import InputError
+from numafit.kube.meta import Metadata, Object
+from numafit.node import NodeState
+from numafit.nrt import codec, foreign, schema
+from numafit.podspec import PodSpec
+
+
+class _Condition(Struct, frozen=True):
+    type: str = ""
+    status: str = ""
+
+
+class _PodStatus(Struct, frozen=True, rename="camel"):
+    phase: str = ""
+    reason: str = ""
+    start_time: str | None = None
+    qos_class: str | None = None
+    conditions: tuple[_Condition, ...] | None = None
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec
+    status: _PodStatus = _PodStatus()
+
+    @property
+    def demand(self) -> Demand:
+        return demands.of(self.spec, self.status.qos_class)
+
+
+class PodRecord(Struct, frozen=True, gc=False):
+    uid: str
+    namespace: str
+    name: str
+    demand: Demand
+    node: str | None = None
+    scheduler: str = ""
+    started: bool = False
+    terminating: bool = False
+    finished: bool = False
+    reason: str = ""
+    turned_down: bool = False
+    """Its scheduler has tried it and found no node."""
+
+
+def pod_record(pod: Pod) -> PodRecord:
+    metadata, status = pod.metadata, pod.status
+    return PodRecord(
+        uid=metadata.uid,
+        namespace=sys.intern(metadata.namespace),
+        name=metadata.name,
+        demand=pod.demand,
+        node=sys.intern(pod.spec.node_name) if pod.spec.node_name else None,
+        scheduler=sys.intern(pod.spec.scheduler_name),
+        started=status.start_time is not None,
+        terminating=metadata.deletion_timestamp is not None,
+        finished=status.phase in ("Succeeded", "Failed"),
+        reason=status.reason,
+        turned_down=_Condition("PodScheduled", "False") in (status.conditions or ()),
+    )
+
+
+class _LabelledMetadata(Metadata, frozen=True):
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+class _NodeSpec(Struct, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class _NodeStatus(Struct, frozen=True):
+    allocatable: dict[str, str] = {}
+
+
+class Node(Object, frozen=True):
+    metadata: _LabelledMetadata
+    spec: _NodeSpec = _NodeSpec()
+    status: _NodeStatus = field(default_factory=_NodeStatus)
+
+
+def node_facts(node: Node) -> NodeFacts:
+    labels = {sys.intern(key): sys.intern(value) for key, value in node.metadata.labels.items()}
+    cordon = (eligibility.CORDON,) if node.spec.unschedulable else ()
+    try:
+        allocatable = eligibility.amounts(node.status.allocatable)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    return NodeFacts(node.metadata.name, labels, (*cordon, *node.spec.taints), allocatable)
+
+
+class Topology(Object, frozen=True, rename="camel"):
+    topology_policies: tuple[str, ...] = ()
+    attributes: tuple[schema.Attribute, ...] = ()
+    zones: tuple[schema.Zone, ...] = ()
+
+
+class Published(Struct, frozen=True):
+    node: str
+    state: NodeState
+    names_pods: bool = True
+    """False for another exporter's object, which says which pods it includes only by a fingerprint, if at
+    all.
+    """
+    fingerprint: str | None = None
+    version: str = ""
+    """Kept only for such objects: their being written again is news in itself."""
+
+
+def published(stored: Topology) -> Published:
+    """An object of another exporter, or of a later numafit, is read by its standard fields."""
+    topology = schema.Topology(stored.topology_policies, stored.attributes, stored.zones)
+    metadata = stored.metadata
+    try:
+        return Published(metadata.name, codec.decode(topology))
+    except InputError:
+        fingerprint = topology.attribute_map().get(schema.FINGERPRINT) or metadata.annotations.get(
+            schema.FINGERPRINT_ANNOTATION
+        )
+        return Published(
+            metadata.name, foreign.approximate(topology), False, fingerprint, metadata.resource_version
+        )

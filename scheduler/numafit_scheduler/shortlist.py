@@ -1,0 +1,123 @@
+"""Which nodes to hand back to kube-scheduler, and what to tell a pod that gets none.
+
+A pod without soft preferences gets the one best node: kube-scheduler then skips its scoring, which is half
+its work, and we know the winner in time for the next pod. Any other pod gets a list for kube-scheduler to
+weigh.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from numafit import eligibility
+from numafit.demand import Demand
+from numafit.eligibility import NodeFacts, Taint
+from numafit.podspec import PodSpec, PreferredTerm
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.settings import Strategy
+
+# As many as kube-scheduler itself looks at in a cluster of up to 200 nodes.
+LONG_LIST = 100
+_HOSTNAME = "kubernetes.io/hostname"
+_NO_FACTS = NodeFacts("")
+
+
+def has_soft_preferences(spec: PodSpec, soft_taints: Iterable[Taint]) -> bool:
+    return bool(_preferred_terms(spec) or _soft_topology_keys(spec)) or any(
+        not eligibility.tolerates(spec, taint) for taint in soft_taints
+    )
+
+
+def long_list(
+    cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, offered: Collection[str]
+) -> list[str]:
+    """Every node that admits the pod or, past `LONG_LIST`, those that its preferences are likeliest to
+    want.
+    """
+    index = cache.index
+    names = index.candidates(demand, strategy, offered)
+    if len(names) > LONG_LIST:
+        names = _by_preference(names, spec, cache.facts, any_soft_taint=bool(cache.soft_taints))
+    return list(
+        itertools.islice((name for name in names if index.confirm(name, demand, strategy)), LONG_LIST)
+    )
+
+
+def _by_preference(
+    names: Sequence[str], spec: PodSpec, facts: Mapping[str, NodeFacts], *, any_soft_taint: bool
+) -> list[str]:
+    """Untainted nodes first, then by preferred node affinity, and within those from each topology domain in
+    turn.
+    """
+    terms = _preferred_terms(spec)
+    domain_keys = sorted(_soft_topology_keys(spec) - {_HOSTNAME})
+    rules = [rule for term in terms for rule in term.preference.match_expressions or ()]
+    keys = sorted({*domain_keys, *(rule.key for rule in rules)})
+    by_name = any(term.preference.match_fields for term in terms)
+
+    # Nodes that agree on all that the pod looks at are judged once.
+    groups: dict[object, list[str]] = {}
+    for name in names:
+        node = facts.get(name, _NO_FACTS)
+        key = (*map(node.labels.get, keys), any_soft_taint and node.taints, by_name and name)
+        groups.setdefault(key, []).append(name)
+    tiers: dict[tuple[int, int], list[list[str]]] = {}
+    for members in groups.values():
+        node = facts.get(members[0], _NO_FACTS)
+        taints = sum(
+            t.effect == "PreferNoSchedule" and not eligibility.tolerates(spec, t) for t in node.taints
+        )
+        weight = sum(term.weight for term in terms if eligibility.matches(term.preference, node))
+        tiers.setdefault((taints, -weight), []).append(members)
+    return [
+        name
+        for tier in sorted(tiers)
+        for turn in itertools.zip_longest(*tiers[tier])
+        for name in turn
+        if name
+    ]
+
+
+def _preferred_terms(spec: PodSpec) -> tuple[PreferredTerm, ...]:
+    affinity = spec.affinity and spec.affinity.node_affinity
+    return (affinity and affinity.preferred) or ()
+
+
+def _soft_topology_keys(spec: PodSpec) -> set[str]:
+    constraints = spec.topology_spread_constraints or ()
+    keys = {each.topology_key for each in constraints if each.when_unsatisfiable == "ScheduleAnyway"}
+    for affinity in (spec.affinity.pod_affinity, spec.affinity.pod_anti_affinity) if spec.affinity else ():
+        keys.update(term.pod_affinity_term.topology_key for term in (affinity and affinity.preferred) or ())
+    return keys
+
+
+def reasons(
+    cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, offered: Collection[str]
+) -> dict[str, str]:
+    """Why each node fails. kube-scheduler counts equal texts into one event, so only the nearest miss has detail.
+
+    No text names a node or a time: one that changed with each attempt would itself cause the next attempt.
+    """
+    index = cache.index
+    known = index.nodes
+    result = {
+        name: "numafit: cannot align the pod either"
+        if name in known
+        else f"numafit: {cache.why_unknown(name)}"
+        for name in offered
+    }
+    if miss := index.nearest_miss(demand, strategy, offered):
+        name, refusal = miss
+        guess = " (approximate)" if refusal.unmodelled or _has_gaps(cache, name) else ""
+        result[name] = f"numafit: {refusal.describe(spec.container_names)}{guess}"
+    return result
+
+
+def _has_gaps(cache: Cache, name: str) -> bool:
+    shown = cache.books[name].published
+    return bool(shown and shown.state.gaps)
+
+
+def scores(costs: Mapping[str, float], highest: int) -> dict[str, int]:
+    """By rank, since costs have no scale of their own. Equal costs get equal scores."""
+    levels = {cost: rank for rank, cost in enumerate(sorted(set(costs.values()), reverse=True))}
+    return {name: highest * levels[cost] // max(len(levels) - 1, 1) for name, cost in costs.items()}

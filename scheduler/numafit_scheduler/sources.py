@@ -1,0 +1,51 @@
+"""The three collections that the view of a cluster is built from."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from numafit.kube.client import ApiError, Client
+from numafit.kube.mirror import Mirror, reduced
+from numafit.nrt import schema
+from numafit_scheduler import objects
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.objects import PodRecord
+
+
+class Sources:
+    def __init__(
+        self,
+        api: Client,
+        cache: Cache,
+        *,
+        on_pod: Callable[[PodRecord | None, PodRecord | None], None] | None = None,
+        on_sync: Callable[[], None] = lambda: None,
+    ) -> None:
+        topologies = reduced(objects.Topology, objects.published)
+        nodes = reduced(objects.Node, objects.node_facts)
+        pods = reduced(objects.Pod, objects.pod_record)
+        self.pods = Mirror(api, "/api/v1/pods", pods, on_change=on_pod or cache.on_pod, on_sync=on_sync)
+        self._mirrors: list[Mirror[Any]] = [
+            self.pods,
+            Mirror(api, "/api/v1/nodes", nodes, on_change=cache.on_node, on_sync=on_sync),
+            Mirror(api, schema.PATH, topologies, on_change=cache.on_topology, on_sync=on_sync),
+        ]
+
+    def problem(self) -> str | None:
+        """Why the cache may be out of date."""
+        return next((mirror.problem for mirror in self._mirrors if mirror.problem), None)
+
+    async def list_once(self) -> None:
+        """NRTs come last, so that they include the pods that were listed."""
+        for mirror in self._mirrors:
+            try:
+                await mirror.list()
+            except ApiError as error:
+                if error.status == 404:
+                    raise ApiError("the cluster has no NodeResourceTopology CRD; apply crds/", 404) from error
+                raise
+
+    async def follow(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for mirror in self._mirrors:
+                tasks.create_task(mirror.run())
