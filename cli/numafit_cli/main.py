@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
-from numafit_cli import agent, config, inspect, lab, scheduler
+from numafit_cli import agent, config, inspect, lab, replay, scheduler
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("inspect")(inspect.command)
+app.command("replay")(replay.command)
 app.command("agent")(agent.command)
 app.command("scheduler")(scheduler.command)
 app.add_typer(config.app, name="config")

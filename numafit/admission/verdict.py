@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from numafit.node import Holding, NodeState
+from numafit.node import Holding, NodeState, Zone
 
 TOPOLOGY_ERROR = "TopologyAffinityError"
 SMT_ERROR = "SMTAlignmentError"
@@ -31,11 +31,15 @@ class Admitted(Struct, frozen=True):
     next_state: NodeState
     """With the holding taken. Its `pods` are those of the state before."""
     exact: bool = True
-    """If false, the above is only one of the possible outcomes."""
+    """If false, the next pod may meet another state: see `varies` and `lingers`."""
     doubled: tuple[str, ...] = ()
     """Distinct resources of which a container may get one device twice. The kubelet does not mind; we do."""
     unmodelled: tuple[str, ...] = ()
     """Settings of the node that the model does not know. If there are any, the verdict is a guess."""
+    varies: bool = False
+    """The above is only one of the possible outcomes."""
+    lingers: bool = False
+    """Until its init containers have finished, the pod holds more memory than `next_state` shows."""
 
 
 class Refused(Struct, frozen=True):
@@ -52,6 +56,10 @@ class Refused(Struct, frozen=True):
     permanent: bool = False
     """It holds whatever is free on this node."""
     unmodelled: tuple[str, ...] = ()
+    zones_after: tuple[Zone, ...] | None = None
+    """The zones, if charging and refunding the containers before the refused one leaves them changed."""
+    hangs: bool = False
+    """The kubelet would give no reason, but loop for ever and admit no other pod."""
 
     def describe(self, container_names: Sequence[str]) -> str:
         if self.container is None or len(container_names) == 1:

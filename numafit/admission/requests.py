@@ -1,0 +1,63 @@
+"""What each container, and the pod as a whole, asks of the managers under a node's rules."""
+
+from functools import lru_cache
+
+from msgspec import Struct
+
+from numafit.admission.rules import Rules
+from numafit.demand import Amounts, Demand, peak
+from numafit.node import CPU
+
+
+class Request(Struct, frozen=True):
+    cpus: int
+    """To be pinned."""
+    memory: Amounts
+    """To be pinned."""
+    devices: Amounts
+    fractional_memory: str | None
+    plain_init: bool = False
+    asked_again: frozenset[str] = frozenset()
+    """The device resources of later containers."""
+
+
+class Requests(Struct, frozen=True):
+    containers: tuple[Request, ...]
+    pod: Request
+    """What pod scope merges hints for."""
+
+
+@lru_cache(maxsize=4096)
+def of(demand: Demand, rules: Rules) -> Requests:
+    pinned = demand.guaranteed and not demand.pod_level
+    cpus, memory = pinned and rules.pins_cpus, pinned and rules.pins_memory
+    containers = tuple(
+        Request(
+            cpus=container.whole_cpus if cpus else 0,
+            memory=container.memory if memory else (),
+            devices=container.devices,
+            fractional_memory=container.fractional_memory if memory else None,
+            plain_init=container.kind == "init",
+            asked_again=frozenset(
+                name for later in demand.containers[index + 1 :] for name, _ in later.devices
+            ),
+        )
+        for index, container in enumerate(demand.containers)
+    )
+    kinds = [container.kind for container in demand.containers]
+    most = peak(
+        (kind, {CPU: request.cpus, **dict(request.memory), **dict(request.devices)})
+        for kind, request in zip(kinds, containers, strict=True)
+    )
+    # The memory manager leaves out a type that no app container asks for.
+    types = {name for kind, r in zip(kinds, containers, strict=True) if kind == "app" for name, _ in r.memory}
+    devices = {name for request in containers for name, _ in request.devices}
+    return Requests(
+        containers,
+        Request(
+            cpus=most.get(CPU, 0),
+            memory=tuple((name, most[name]) for name in sorted(types)),
+            devices=tuple((name, most[name]) for name in sorted(devices)),
+            fractional_memory=next((r.fractional_memory for r in containers if r.fractional_memory), None),
+        ),
+    )
