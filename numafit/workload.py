@@ -72,6 +72,10 @@ class Churn(Generic[T]):
         self.used_cpus += arrival.cpus
         self.used_gpus += arrival.gpus
 
+    def could_hold(self, arrival: Arrival) -> bool:
+        """Whether the arrival alone is at or under the ceiling."""
+        return arrival.cpus <= CEILING * self.cpus and arrival.gpus <= CEILING * self.gpus
+
     def make_room(self, rng: Random, arrival: Arrival) -> list[T]:
         """Removes random pods until the arrival would keep CPU and GPU use at or under the ceiling."""
         running = self.running

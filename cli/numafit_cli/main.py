@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
-from numafit_cli import agent, config, inspect, lab, replay, scheduler
+from numafit_cli import agent, config, inspect, lab, replay, scheduler, simulate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,6 +19,7 @@ app.command("inspect")(inspect.command)
 app.command("replay")(replay.command)
 app.command("agent")(agent.command)
 app.command("scheduler")(scheduler.command)
+app.command("simulate")(simulate.command)
 app.add_typer(config.app, name="config")
 app.add_typer(lab.app, name="lab")
 

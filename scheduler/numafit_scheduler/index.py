@@ -22,6 +22,8 @@ _RANKINGS_KEPT = 128
 _VERDICTS_KEPT = 8
 # Above every score; a node that will not do ranks at this plus its shortfall.
 _UNFIT = 1e6
+# kube-scheduler will hardly offer a node that lacks a resource, so such nodes must not head the ranking.
+_UNSERVED = 1e4
 # An estimate is exact for a pod of one container in one zone. For others, this many nodes are compared.
 _SECOND_OPINIONS = 4
 
@@ -53,22 +55,27 @@ class Likeness:
 
 
 class _Ranking:
-    __slots__ = ("changed", "costs", "never", "order")
+    __slots__ = ("changed", "costs", "graded", "never", "order")
 
     def __init__(self, costs: dict[str, float]) -> None:
         self.costs = costs
-        self.order = sorted([(cost, name) for name, cost in costs.items()])
+        self.order = _sorted(costs)
         self.changed: set[str] = set()
         self.never: set[room.Hardware] = set()
+        self.graded = False
+        """Unfit nodes are in order of their shortfall. Only a shape that has fitted nowhere pays for that."""
 
     def move(self, name: str, cost: float | None) -> None:
-        old = self.costs.pop(name, None)
-        if old is not None and old != cost:
+        old = self.costs.get(name)
+        if old == cost:
+            return
+        if old is not None:
             del self.order[bisect.bisect_left(self.order, (old, name))]
-        if cost is not None:
+        if cost is None:
+            del self.costs[name]
+        else:
             self.costs[name] = cost
-            if old != cost:
-                bisect.insort(self.order, (cost, name))
+            bisect.insort(self.order, (cost, name))
 
 
 class Index:
@@ -100,7 +107,7 @@ class Index:
     def prepare(self) -> None:
         """Counts every node's room now, so that the first pod does not wait for it."""
         for likeness in self.nodes.values():
-            _ = likeness.room
+            scoring.appraise(likeness.room)
 
     def admit(self, likeness: Likeness, demand: Demand) -> Verdict:
         """The kubelet's verdict."""
@@ -123,7 +130,7 @@ class Index:
     def fits(self, name: str, demand: Demand) -> bool:
         if (likeness := self.nodes.get(name)) is None:
             return False
-        has_room = not room.shortfall(likeness.room, room.need(likeness.room.hardware, demand))
+        has_room = room.allows(likeness.room, room.need(likeness.room.hardware, demand))
         return has_room and isinstance(self.judge(name, demand), Admitted)
 
     def candidates(self, demand: Demand, strategy: Strategy, offered: Container[str]) -> list[str]:
@@ -146,19 +153,20 @@ class Index:
                 ranking.never.add(before.hardware)
             ranking.move(name, _UNFIT + (1 if before.hardware in ranking.never else 0))
             return None
-        cost = scoring.cost(strategy, before, room.of(verdict.next_state).free)
+        cost = scoring.cost(strategy, before, room.free_in(before.hardware, verdict.next_state))
+        cost += _UNSERVED * room.need(before.hardware, demand).unserved
         ranking.move(name, cost)
         return Fit(name, cost, verdict)
 
     def best(self, demand: Demand, strategy: Strategy, offered: Container[str]) -> Fit | None:
         """None only if no offered node will do."""
         best = None
-        opinions = 0
+        seen: set[str] = set()
         for estimate, name in _in_order(self._ranking(demand, strategy)):
-            if estimate >= _UNFIT or (best and (best.cost <= estimate or opinions >= _SECOND_OPINIONS)):
+            if estimate >= _UNFIT or (best and (best.cost <= estimate or len(seen) >= _SECOND_OPINIONS)):
                 break
-            if name in offered and (fit := self.confirm(name, demand, strategy)):
-                opinions += 1
+            if name in offered and name not in seen and (fit := self.confirm(name, demand, strategy)):
+                seen.add(name)
                 if best is None or fit.cost < best.cost:
                     best = fit
         return best
@@ -167,7 +175,15 @@ class Index:
         self, demand: Demand, strategy: Strategy, offered: Container[str]
     ) -> tuple[str, Refused] | None:
         """Of the offered nodes, the one that comes closest to holding the pod, and why it does not."""
-        for _, name in self._ranking(demand, strategy).order:
+        ranking = self._ranking(demand, strategy)
+        if not ranking.graded:
+            ranking.graded = True
+            for name, cost in ranking.costs.items():
+                if cost == _UNFIT:
+                    before = self.nodes[name].room
+                    ranking.costs[name] += room.shortfall(before, room.need(before.hardware, demand))
+            ranking.order = _sorted(ranking.costs)
+        for _, name in ranking.order:
             if name in offered and isinstance(verdict := self.judge(name, demand), Refused):
                 return name, verdict
         return None
@@ -186,7 +202,8 @@ class Index:
             self._rankings.move_to_end((demand, strategy))
             for name in ranking.changed:
                 likeness = self.nodes.get(name)
-                ranking.move(name, None if likeness is None else _estimate(likeness, demand, strategy))
+                cost = _estimate(likeness, demand, strategy, graded=ranking.graded) if likeness else None
+                ranking.move(name, cost)
             misses = min(len(ranking.changed), len(self.nodes))
             ranking.changed.clear()
         self.lookups["rank", "miss"] += misses
@@ -207,6 +224,10 @@ def strictly(verdict: Verdict, demand: Demand) -> Verdict:
     return Refused(DOUBLED, resource, problem, unmodelled=verdict.unmodelled)
 
 
+def _sorted(costs: dict[str, float]) -> list[tuple[float, str]]:
+    return sorted(zip(costs.values(), costs, strict=True))
+
+
 def _in_order(ranking: _Ranking) -> Iterator[tuple[float, str]]:
     """Goes on from the last entry's place, so nodes may be moved meanwhile."""
     order = ranking.order
@@ -218,9 +239,9 @@ def _in_order(ranking: _Ranking) -> Iterator[tuple[float, str]]:
         position = position + 1 if unmoved else bisect.bisect_right(order, entry)
 
 
-def _estimate(likeness: Likeness, demand: Demand, strategy: Strategy) -> float:
+def _estimate(likeness: Likeness, demand: Demand, strategy: Strategy, *, graded: bool = False) -> float:
     before = likeness.room
     wanted = room.need(before.hardware, demand)
-    if missing := room.shortfall(before, wanted):
-        return _UNFIT + missing
-    return scoring.cost(strategy, before, room.likely_after(before, wanted))
+    if not room.allows(before, wanted):
+        return _UNFIT + room.shortfall(before, wanted) if graded else _UNFIT
+    return scoring.cost(strategy, before, room.likely_after(before, wanted)) + _UNSERVED * wanted.unserved

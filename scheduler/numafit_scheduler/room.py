@@ -1,14 +1,15 @@
 """A node's free room as plain counts per zone, which settle most nodes before `admit` has to run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from operator import ge, sub
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit import demand as demands
-from numafit.demand import ContainerDemand, Demand
-from numafit.node import CPU, CpuLayout, NodeState
+from numafit.demand import Amounts, ContainerDemand, Demand
+from numafit.node import CPU, CpuLayout, NodeState, is_memory
 from numafit.policy import Policy
 
 Counts = tuple[int, ...]
@@ -16,21 +17,32 @@ Counts = tuple[int, ...]
 Zones = tuple[Counts, ...]
 
 
-class Hardware(Struct, frozen=True, cache_hash=True):
-    """What does not change as pods come and go. Nodes of one kind share one value."""
+class Kind(Struct, frozen=True, cache_hash=True):
+    """All but the amounts. Machines of one model differ by a few pages of memory, and still share this."""
 
     policy: Policy
-    cpus: CpuLayout
     columns: tuple[str, ...]
     """The resources that the kubelet aligns here: pinned CPUs, pinned memory, and devices with a locality."""
-    capacity: Zones
-    """From which the kubelet works out how many zones a request needs: reserved CPUs and unhealthy devices
-    count.
-    """
+    served: frozenset[str]
+    """The resources of its device plugins, with or without a locality."""
     distinct: tuple[tuple[str, int, int], ...]
     """Resources whose units are different devices, with the most devices in one zone and in the node."""
     regular: bool
     """Each device of a column is in exactly one zone, so the zones add up to the node."""
+
+
+class Hardware(Struct, frozen=True, cache_hash=True):
+    """What does not change as pods come and go: all that a permanent refusal depends on."""
+
+    kind: Kind
+    capacity: Zones
+    """From which the kubelet works out how many zones a request needs: reserved CPUs and unhealthy devices
+    count.
+    """
+    cpus: CpuLayout
+    devices: tuple[tuple[str, tuple[int, ...], int], ...]
+    """Each device's resource, zones and slots."""
+    zone_ids: tuple[int, ...]
 
 
 class Room(Struct, frozen=True, cache_hash=True):
@@ -46,54 +58,80 @@ class Need(Struct, frozen=True):
     in_one_zone: tuple[Counts, ...]
     """Parts that must each fit into some zone. Empty if the policy lets them span."""
     impossible: bool
+    unserved: bool
+    """No plugin here serves one of its resources. Admission passes over that; kube-scheduler seldom does."""
 
 
 def of(state: NodeState) -> Room:
-    columns: list[str] = []
-    capacity: list[list[int]] = []
-    free: list[list[int]] = []
-    ids = [zone.id for zone in state.zones]
-    if state.policy.pins_cpus:
-        by_zone = [_cpus_by_zone(state.cpus).get(number, frozenset()) for number in ids]
-        columns.append(CPU)
-        capacity.append([len(cpus) for cpus in by_zone])
-        free.append([len(cpus & state.free_cpus) for cpus in by_zone])
-    if state.policy.pins_memory:
-        tables = [{entry.type: entry for entry in zone.memory} for zone in state.zones]
-        for kind in sorted({kind for table in tables for kind in table}):
-            columns.append(kind)
-            capacity.append([table[kind].allocatable if kind in table else 0 for table in tables])
-            free.append([table[kind].free if kind in table else 0 for table in tables])
+    hardware = _hardware(
+        state.policy,
+        state.cpus,
+        tuple([(zone.id, tuple([(m.type, m.allocatable) for m in zone.memory])) for zone in state.zones]),
+        tuple([(r.name, r.distinct, tuple([(d.numa, d.slots) for d in r.devices])) for r in state.resources]),
+    )
+    return Room(hardware, free_in(hardware, state))
+
+
+def free_in(hardware: Hardware, state: NodeState) -> Zones:
+    """`state` is any state of that hardware."""
+    columns = hardware.kind.columns
+    if not columns:
+        return ()
+    pinnable = _cpus_by_zone(hardware.cpus)
+    tables = {}
+    for zone in state.zones:
+        table = tables[zone.id] = dict.fromkeys(columns, 0)
+        if CPU in table and zone.id in pinnable:
+            table[CPU] = len(pinnable[zone.id] & state.free_cpus)
+        for entry in zone.memory:
+            if entry.type in table:
+                table[entry.type] = entry.free
+    for resource in state.resources:
+        if (name := resource.name) in columns:
+            for device in resource.devices:
+                for number in device.numa:
+                    if number in tables:
+                        tables[number][name] += device.free
+    return tuple([tuple(table.values()) for table in tables.values()])
+
+
+@lru_cache(maxsize=8192)
+def _hardware(
+    policy: Policy,
+    cpus: CpuLayout,
+    zones: tuple[tuple[int, Amounts], ...],
+    resources: tuple[tuple[str, bool, tuple[tuple[tuple[int, ...], int], ...]], ...],
+) -> Hardware:
+    ids = tuple(number for number, _ in zones)
+    capacity: dict[str, list[int]] = {}
+    if policy.pins_cpus:
+        capacity[CPU] = [len(_cpus_by_zone(cpus).get(number, ())) for number in ids]
+    if policy.pins_memory:
+        tables = [dict(memory) for _, memory in zones]
+        for name in sorted({name for table in tables for name in table}):
+            capacity[name] = [table.get(name, 0) for table in tables]
     distinct = []
     regular = True
-    for resource in state.resources:
-        slots, unused, members = (dict.fromkeys(ids, 0) for _ in range(3))
-        placed = 0
-        for device in resource.devices:
-            placed += len(device.numa) == 1 and device.numa[0] in slots
-            for number in device.numa:
-                if number in slots:
-                    slots[number] += device.slots
-                    unused[number] += device.free
-                    members[number] += 1
-        if any(slots.values()):
-            regular &= placed == len(resource.devices)
-            columns.append(resource.name)
-            capacity.append([*slots.values()])
-            free.append([*unused.values()])
-            if resource.distinct:
-                distinct.append((resource.name, max(members.values()), len(resource.devices)))
-    hardware = Hardware(state.policy, state.cpus, tuple(columns), _rows(capacity), tuple(distinct), regular)
-    return Room(_shared(hardware), _rows(free))
-
-
-def _rows(columns: list[list[int]]) -> Zones:
-    return tuple(zip(*columns, strict=True))
+    for name, is_distinct, devices in resources:
+        local = [[slots for numa, slots in devices if number in numa] for number in ids]
+        if any(map(any, local)):
+            regular &= all(len(numa) == 1 and numa[0] in ids for numa, _ in devices)
+            capacity[name] = [sum(slots) for slots in local]
+            if is_distinct:
+                distinct.append((name, max(map(len, local)), len(devices)))
+    served = frozenset(name for name, _, _ in resources)
+    return Hardware(
+        _shared(Kind(policy, tuple(capacity), served, tuple(distinct), regular)),
+        tuple(zip(*capacity.values(), strict=True)),
+        cpus,
+        tuple((name, numa, slots) for name, _, devices in resources for numa, slots in devices),
+        ids,
+    )
 
 
 @lru_cache(maxsize=1024)
-def _shared(hardware: Hardware) -> Hardware:
-    return hardware
+def _shared(kind: Kind) -> Kind:
+    return kind
 
 
 @lru_cache(maxsize=256)
@@ -105,31 +143,45 @@ def _cpus_by_zone(layout: CpuLayout) -> dict[int, frozenset[int]]:
     }
 
 
-@lru_cache(maxsize=4096)
 def need(hardware: Hardware, demand: Demand) -> Need:
     """Errs only towards letting a node through."""
+    wanted = _need(hardware.kind, demand)
+    if hardware.kind.policy.topology != "restricted":
+        return wanted
+    # `restricted` confines to one zone only what an empty zone could hold.
+    for part in wanted.in_one_zone:
+        if first_holding(hardware.capacity, part) is None:
+            narrow = [p for p in wanted.in_one_zone if first_holding(hardware.capacity, p) is not None]
+            return replace(wanted, in_one_zone=tuple(narrow))
+    return wanted
+
+
+@lru_cache(maxsize=4096)
+def _need(kind: Kind, demand: Demand) -> Need:
     pinned = demand.guaranteed and not demand.pod_level
     parts = [(container.kind, dict(_aligned(container, pinned=pinned))) for container in demand.containers]
-    lasting = demands.peak((kind, amounts) for kind, amounts in parts if kind != "init")
+    lasting = demands.peak((role, amounts) for role, amounts in parts if role != "init")
 
     def counts(amounts: dict[str, int]) -> Counts:
-        return tuple(amounts.get(column, 0) for column in hardware.columns)
+        return tuple(amounts.get(column, 0) for column in kind.columns)
 
-    policy = hardware.policy
-    if policy.scope == "pod":
-        # A pod's hints leave out memory types that only its sidecars ask for.
-        hinted = {name for kind, amounts in parts for name in amounts if kind == "app" or "/" in name}
-        units = [{name: amount for name, amount in lasting.items() if name in hinted}]
-    else:
-        units = [amounts for _, amounts in parts]
-    narrow = [counts(unit) for unit in units if _is_confined(hardware, counts(unit))]
+    policy = kind.policy
+    units = [amounts for _, amounts in parts]
+    if policy.scope == "pod" and len(parts) > 1:
+        # With no hint for the pod's sum, the memory manager lets each container find zones of its own.
+        units = [{name: amount for name, amount in demands.peak(parts).items() if not is_memory(name)}]
+    single = policy.topology == "single-numa-node" and kind.regular
+    restricted = policy.topology == "restricted" and "align-by-socket" not in dict(policy.cpu_options)
+    narrow = filter(any, map(counts, units)) if single or (restricted and kind.regular) else ()
     impossible = any(
-        amounts.get(name, 0)
-        > (in_zone if policy.topology == "single-numa-node" and hardware.regular else in_node)
-        for name, in_zone, in_node in hardware.distinct
+        amounts.get(name, 0) > (in_zone if single else in_node)
+        for name, in_zone, in_node in kind.distinct
         for _, amounts in parts
     )
-    return Need(counts(lasting), tuple(dict.fromkeys(narrow)), impossible)
+    unserved = any(
+        amount and name not in kind.served for each in demand.containers for name, amount in each.devices
+    )
+    return Need(counts(lasting), tuple(dict.fromkeys(narrow)), impossible, unserved)
 
 
 def _aligned(container: ContainerDemand, *, pinned: bool) -> Iterator[tuple[str, int]]:
@@ -139,14 +191,22 @@ def _aligned(container: ContainerDemand, *, pinned: bool) -> Iterator[tuple[str,
         yield from container.memory
 
 
-def _is_confined(hardware: Hardware, counts: Counts) -> bool:
-    """`restricted` confines to one zone whatever an empty zone could hold."""
-    policy = hardware.policy
-    if not any(counts) or not hardware.regular:
+def first_holding(zones: Zones, counts: Counts) -> int | None:
+    """The index of the lowest zone with that much, which is the one that the kubelet takes."""
+    for index, zone in enumerate(zones):
+        if all(map(ge, zone, counts)):
+            return index
+    return None
+
+
+def allows(room: Room, wanted: Need) -> bool:
+    """Whether the shortfall is 0, for less work."""
+    if wanted.impossible:
         return False
-    if policy.topology == "restricted" and "align-by-socket" not in dict(policy.cpu_options):
-        return any(all(map(ge, zone, counts)) for zone in hardware.capacity)
-    return policy.topology == "single-numa-node"
+    for part in wanted.in_one_zone:
+        if first_holding(room.free, part) is None:
+            return False
+    return wanted.total in wanted.in_one_zone or all(map(ge, _summed(room), wanted.total))
 
 
 def shortfall(room: Room, wanted: Need) -> float:
@@ -155,32 +215,38 @@ def shortfall(room: Room, wanted: Need) -> float:
         return 1.0
     worst = 0.0
     for part in wanted.in_one_zone:
-        for zone in room.free:
-            if all(map(ge, zone, part)):
-                break
-        else:
-            worst = max(worst, min(_missing(zone, part) for zone in room.free))
-    if worst or wanted.in_one_zone == (wanted.total,) or not room.hardware.regular or not room.free:
+        worst = max(worst, min([_missing(zone, part) for zone in room.free]))
+    if worst or wanted.total in wanted.in_one_zone:
         return worst
-    return _missing(tuple(map(sum, zip(*room.free, strict=True))), wanted.total)
+    return _missing(_summed(room), wanted.total)
 
 
-def _missing(free: Counts, wanted: Counts) -> float:
-    return max([1 - have / want for have, want in zip(free, wanted, strict=True) if have < want], default=0.0)
+def _summed(room: Room) -> Iterable[int]:
+    """Nothing where the zones do not add up to the node."""
+    return map(sum, zip(*room.free, strict=True)) if room.hardware.kind.regular else ()
+
+
+def _missing(free: Iterable[int], wanted: Counts) -> float:
+    worst = 0.0
+    for have, want in zip(free, wanted, strict=False):
+        if have < want and (share := 1 - have / want) > worst:
+            worst = share
+    return worst
 
 
 def likely_after(room: Room, wanted: Need) -> Zones:
     """The kubelet takes the lowest zone that will do; a pod that none holds is guessed to fill them in
     turn.
     """
-    free = room.free
-    for index, zone in enumerate(free):
-        if all(map(ge, zone, wanted.total)):
-            return (*free[:index], tuple(map(sub, zone, wanted.total)), *free[index + 1 :])
-    after = []
+    after = list(room.free)
     left = wanted.total
-    for zone in free:
+    if (index := first_holding(room.free, left)) is not None:
+        after[index] = tuple(map(sub, after[index], left))
+        return tuple(after)
+    for index, zone in enumerate(room.free):
         taken = tuple(map(min, zone, left))
-        after.append(tuple(map(sub, zone, taken)))
+        after[index] = tuple(map(sub, zone, taken))
         left = tuple(map(sub, left, taken))
+        if not any(left):
+            break
     return tuple(after)
