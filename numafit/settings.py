@@ -36,6 +36,8 @@ def parse(data: bytes, kind: type[T], *, source: str) -> T:
         result: T = reader.read(documents[0], inspect.type_info(kind), "") if documents else kind()
     except yaml.YAMLError as error:
         raise InputError(describe_syntax_error(error, source)) from error
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{source}: not valid YAML: an escape names no character") from error
     except RecursionError as error:
         raise InputError(f"{source}: nested too deeply") from error
     if reader.faults:
@@ -79,7 +81,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def _given(node: yaml.Node) -> bool:
-    return node.tag != _NULL
+    return node.tag != _NULL and node.value != ""
 
 
 def _shown(node: yaml.Node) -> str:
@@ -171,8 +173,8 @@ def _scalar(text: str, kind: inspect.Type) -> object:
     if isinstance(kind, inspect.IntType | inspect.FloatType):
         return _number(text, kind)
     if isinstance(kind, inspect.StrType):
-        if "\0" in text or (kind.min_length and not text):
-            raise ValueError("must not be empty or hold a NUL character")
+        if not text.isprintable():
+            raise ValueError(f"{text!a} has a character that cannot be printed")
         return text
     raise TypeError(f"settings cannot have the type {kind}")
 

@@ -1,10 +1,10 @@
 """The agent's settings. Every one has a default; docs/configuration.md describes them."""
 
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
@@ -12,23 +12,23 @@ from numafit import address, settings
 from numafit.errors import InputError
 from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, check_together
 
-Text = Annotated[str, Meta(min_length=1)]
+_HTTPS_URL = re.compile(r"https://([\w-]+(\.[\w-]+)*|\[[\w:.]+\])(:[0-9]{1,5})?(/\S*)?", re.ASCII)
+_NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+
 Seconds = Annotated[float, Meta(ge=0.1, le=86400)]
 
 
 class KubeletConfig(Struct, frozen=True, rename="camel"):
-    root_dir: Text = "/var/lib/kubelet"
+    root_dir: str = "/var/lib/kubelet"
     # The kubelet keeps this path whatever its --root-dir.
-    device_plugin_dir: Text = "/var/lib/kubelet/device-plugins"
+    device_plugin_dir: str = "/var/lib/kubelet/device-plugins"
     config_source: Literal["auto", "configz", "file"] = "auto"
-    configz_url: Text | None = None
-    config_file: Text | None = None
-    config_dir: Text | None = None
+    configz_url: str | None = None
+    config_file: str | None = None
+    config_dir: str | None = None
 
     def __post_init__(self) -> None:
-        if self.configz_url and not (
-            self.configz_url.startswith("https://") and urlsplit(self.configz_url).hostname
-        ):
+        if self.configz_url and not _HTTPS_URL.fullmatch(self.configz_url):
             raise ValueError(f"configzUrl: {self.configz_url!r} is not an https:// address")
 
 
@@ -39,10 +39,10 @@ class LogConfig(Struct, frozen=True, rename="camel"):
 
 class Config(Struct, frozen=True, rename="camel"):
     version: Annotated[int, Meta(ge=1, le=1)] = 1
-    node_name: Text | None = None
-    kubeconfig: Text | None = None
-    root: Text = "/"
-    listen: Text = ":9717"
+    node_name: str | None = None
+    kubeconfig: str | None = None
+    root: str = "/"
+    listen: str = ":9717"
     resync_seconds: Seconds = 30.0
     hardware_poll_seconds: Seconds = 1.0
     kubelet: KubeletConfig = KubeletConfig()
@@ -54,6 +54,10 @@ class Config(Struct, frozen=True, rename="camel"):
             address.parse(self.listen)
         except ValueError as error:
             raise ValueError(f"listen: {error}") from error
+        if self.node_name and not _NODE_NAME.fullmatch(self.node_name):
+            raise ValueError(
+                f"nodeName: {self.node_name!r} is not a Node's name: lower-case letters, digits, - and ."
+            )
         check_together(self.pools)
 
 

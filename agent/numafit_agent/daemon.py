@@ -87,6 +87,7 @@ class _Agent:
                 group.create_task(part) for part in (self._hardware.run(), self._files.run(), self._export())
             ]
             await stop.wait()
+            self._exporter.stopping = True
             for task in plugins:
                 task.cancel()
             await asyncio.gather(*plugins, return_exceptions=True)

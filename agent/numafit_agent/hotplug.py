@@ -11,7 +11,7 @@ from pathlib import Path
 import pyudev
 from msgspec.structs import replace
 
-from numafit.machine import Gpu, Machine
+from numafit.machine import Gpu, Machine, RdmaDevice
 from numafit_agent.hardware import inventory, nvml, rdma
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Monitor:
     async def _scan(self) -> None:
         while True:
             self._rescan.clear()
-            self._fingerprint = inventory.fingerprint(self._root)
+            self._fingerprint = await asyncio.to_thread(inventory.fingerprint, self._root)
             found = self._found = await asyncio.to_thread(inventory.read_machine, self._root)
             nvml_source = tuple(source for source in self.machine.sources if source.name == nvml.SOURCE)
             self._set(replace(found, gpus=self.machine.gpus, sources=found.sources + nvml_source))
@@ -75,10 +75,16 @@ class Monitor:
         """A link going down sends no uevent, and neither does the NVIDIA driver's making a device file."""
         while True:
             await asyncio.sleep(self._poll_seconds)
-            if inventory.fingerprint(self._root) != self._fingerprint:
+            # A port's state comes from the HCA's firmware, which can hang; Allocate must not.
+            before = self.machine.rdma
+            fingerprint, devices = await asyncio.to_thread(self._glance, before)
+            if fingerprint != self._fingerprint:
                 self._rescan.set()
-            elif (devices := rdma.refresh_ports(self._root, self.machine.rdma)) != self.machine.rdma:
+            elif devices is not before and self.machine.rdma is before:
                 self._set(replace(self.machine, rdma=devices))
+
+    def _glance(self, devices: tuple[RdmaDevice, ...]) -> tuple[Hashable, tuple[RdmaDevice, ...]]:
+        return inventory.fingerprint(self._root), rdma.refresh_ports(self._root, devices)
 
     def _set(self, machine: Machine) -> None:
         if machine == self.machine:

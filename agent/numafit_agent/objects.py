@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from numafit.kube.meta import Object
+from numafit.podspec import Container
 
 
 class _PodStatus(Struct, frozen=True, rename="camel"):
@@ -10,13 +11,24 @@ class _PodStatus(Struct, frozen=True, rename="camel"):
     start_time: str | None = None
 
 
+class _PodSpec(Struct, frozen=True, rename="camel"):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+
+
 class Pod(Object, frozen=True):
+    spec: _PodSpec = _PodSpec()
     status: _PodStatus = _PodStatus()
 
     @property
     def kubelet_uid(self) -> str:
         """The kubelet knows a static pod by another UID than its mirror in the API has."""
         return self.metadata.annotations.get("kubernetes.io/config.mirror", self.metadata.uid)
+
+    @property
+    def extended_resources(self) -> set[str]:
+        given = (each.resources for each in (*self.spec.init_containers, *self.spec.containers))
+        return {name for each in given if each and each.limits for name in each.limits if "/" in name}
 
     @property
     def finished(self) -> bool:

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from numafit.errors import NumafitError
+from numafit.errors import InputError, NumafitError
 from numafit.kube.client import ApiError, Client
 from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
@@ -39,6 +39,8 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
         try:
             node: Node | None = await api.get(f"/api/v1/nodes/{name}", Node)
         except ApiError as error:
+            if error.status == 404:
+                raise InputError(f"there is no Node {name!r}; set --node-name or nodeName") from error
             if write:
                 raise
             log.warning(

@@ -35,9 +35,12 @@ def command(
     if dry_run and not once:
         raise InputError("--dry-run needs --once")
     overrides = {"node_name": node_name, "kubeconfig": kubeconfig, "root": root}
-    config = replace(
-        agent_config.load(config_file), **{key: value for key, value in overrides.items() if value}
-    )
+    try:
+        config = replace(
+            agent_config.load(config_file), **{key: text for key, text in overrides.items() if text}
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from error
     if not Path(config.root, "sys").is_dir():
         raise InputError(f"root: {config.root} has no sys/ folder")
     if not once:

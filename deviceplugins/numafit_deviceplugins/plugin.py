@@ -12,14 +12,12 @@ import grpc
 from numafit_deviceplugins import sockets
 from numafit_deviceplugins.grants import OpenGrants
 from numafit_deviceplugins.pool import Pool
+from numafit_deviceplugins.rivals import Rivals
 from numafit_deviceplugins.service import Service
-from numafit_proto import deviceplugin_pb2 as pb
 from numafit_proto import deviceplugin_pb2_grpc as rpc
 
 log = logging.getLogger(__name__)
 
-# The kubelet itself allows 10 s for dialling back.
-_REGISTER_SECONDS = 12
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 2.0
 _LONGEST_SOCKET_PATH = 107
@@ -52,7 +50,7 @@ class Plugin:
         """By whether they were granted."""
         self._directory = directory
         self._grants = grants
-        self._is_served = is_served
+        self._rivals = Rivals(directory, self.resource, is_served)
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._lost = asyncio.Event()
@@ -105,16 +103,10 @@ class Plugin:
         # A starting kubelet deletes all sockets before it listens, so ours is safe only from then on.
         elif error := sockets.connect_error(kubelet):
             self._enter(Phase.WAITING, f"cannot reach the kubelet at {kubelet}: {error.strerror or error}")
-        elif rival := await self._rival(ask_kubelet=True):
+        elif rival := await self._rivals.reason_to_stand_aside():
             self._enter(Phase.ASIDE, rival)
         else:
             await self._serve(kubelet, path)
-
-    async def _rival(self, *, ask_kubelet: bool) -> str | None:
-        """The kubelet's answer means a rival only while the devices that it has cannot be ours."""
-        if name := sockets.live_rival(self._directory, self.resource):
-            return f"the plugin at {name} serves it"
-        return "another plugin serves it" if ask_kubelet and await self._is_served(self.resource) else None
 
     async def _serve(self, kubelet: Path, path: Path) -> None:
         lost = self._lost = asyncio.Event()
@@ -134,11 +126,7 @@ class Plugin:
         try:
             await server.start()
             known = sockets.identity(kubelet)
-            async with sockets.channel(kubelet) as channel:
-                request = pb.RegisterRequest(
-                    version="v1beta1", endpoint=path.name, resource_name=self.resource
-                )
-                await rpc.RegistrationStub(channel).Register(request, timeout=_REGISTER_SECONDS)
+            await sockets.register(self._directory, path.name, self.resource)
             self.registrations += 1
             await self._follow(service, lambda: sockets.identity(kubelet) == known and path.exists())
         except grpc.aio.AioRpcError as error:
@@ -154,17 +142,17 @@ class Plugin:
     async def _follow(self, service: Service, sockets_intact: Callable[[], bool]) -> None:
         self._displaced = False
         self._enter(Phase.SERVING, "it is registered")
-        while not self._lost.is_set() and sockets_intact():
-            if rival := await self._rival(ask_kubelet=self._displaced):
-                # Stay connected, and silent: the kubelet cleans up by resource name, so our leaving
-                # would disconnect the newcomer.
-                self._enter(Phase.ASIDE, rival)
-                await self._pause(_LONGEST_RETRY_SECONDS)
-            elif self.phase is Phase.ASIDE or self._displaced:
-                break
-            else:
+        while not self._lost.is_set() and sockets_intact() and not self._rivals.listening():
+            if not self._displaced:
                 service.advertise(self.pool)
                 await self._pause(None)
+            elif reason := await self._rivals.reason_to_stand_aside():
+                # Stay connected, and silent: our leaving would disconnect this plugin too, and without
+                # its socket's name we could not mend that.
+                self._enter(Phase.ASIDE, reason)
+                await self._pause(_LONGEST_RETRY_SECONDS)
+            else:
+                break
         self._enter(Phase.WAITING, "its connection to the kubelet has ended")
 
     async def _pause(self, seconds: float | None) -> None:

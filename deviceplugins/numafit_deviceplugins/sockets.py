@@ -8,10 +8,16 @@ from pathlib import Path
 
 import grpc
 
+from numafit_proto import deviceplugin_pb2 as pb
+from numafit_proto import deviceplugin_pb2_grpc as rpc
+
 KUBELET_SOCKET = "kubelet.sock"
 _OURS = "numafit-*.sock"
 # A socket does not say which resource it serves, so other plugins are known by their sockets' names.
 _RIVALS = {"nvidia.com/gpu": ("nvidia-gpu.sock", "nvidia.sock", "nvidiaGPU*.sock")}
+
+# The kubelet itself allows 10 s for dialling back.
+_REGISTER_SECONDS = 12
 
 Identity = tuple[int, int]
 
@@ -25,6 +31,12 @@ def channel(path: Path) -> grpc.aio.Channel:
         ("grpc.max_receive_message_length", 64 << 20),
     ]
     return grpc.aio.insecure_channel(f"unix:{path.absolute()}", options=options)
+
+
+async def register(directory: Path, socket_name: str, resource: str) -> None:
+    async with channel(directory / KUBELET_SOCKET) as kubelet:
+        request = pb.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
+        await rpc.RegistrationStub(kubelet).Register(request, timeout=_REGISTER_SECONDS)
 
 
 def identity(path: Path) -> Identity | None:

@@ -103,14 +103,21 @@ class Client:
                 if response.status >= 300:
                     raise ApiError(f"{method} {path}: {_explain(await response.read())}", response.status)
                 yield response
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             reason = str(error) or type(error).__name__
             raise ApiError(f"cannot reach the API server at {configuration.host}: {reason}") from error
 
     async def authorization(self) -> dict[str, str]:
         """The header that carries our token; empty where a client certificate is used."""
         configuration, _ = await self._load()
-        return {auth["key"]: auth["value"] for auth in (await configuration.auth_settings()).values()}
+        try:
+            return {
+                auth["key"]: auth["value"].strip() for auth in (await configuration.auth_settings()).values()
+            }
+        # Renewing a token runs other people's code, which may raise anything.
+        except Exception as error:
+            self._credentials = None
+            raise ApiError(f"cannot renew the Kubernetes credentials: {error}") from error
 
     async def new_tls_context(self) -> ssl.SSLContext:
         """A context of the caller's own that trusts the cluster's CA and presents our certificate, if any."""

@@ -95,10 +95,16 @@ class Mirror(Generic[T]):
                     version = await self._watch(version)
                     # A server that ends each watch at once must not make us spin.
                     await asyncio.sleep(_FIRST_RETRY_SECONDS)
-            except (ApiError, msgspec.DecodeError) as error:
-                if str(error) != self.problem:
-                    log.warning("watch interrupted", extra={"path": self._path, "reason": str(error)})
-                self.problem = str(error)
+            # The copy's owner has other duties, which no fault here may end.
+            except Exception as error:
+                reason = str(error) or repr(error)
+                if reason != self.problem:
+                    log.warning(
+                        "watch interrupted",
+                        extra={"path": self._path, "reason": reason},
+                        exc_info=not isinstance(error, ApiError),
+                    )
+                self.problem = reason
             lasted = clock() - began > _LONGEST_RETRY_SECONDS
             delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
             await asyncio.sleep(delay * random.uniform(0.5, 1))

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import subprocess
+from collections import Counter
 
 import pytest
 import yaml
@@ -64,12 +65,14 @@ def test_an_empty_node_is_described_in_the_standard_fields(node):
 
 def test_counts_equal_the_kubelets_through_200_random_adds_and_deletes(cluster, node):
     rng = random.Random(2)
-    wanted, running, refused = {}, [], set()
+    wanted, running, refused, deleted_at = {}, [], set(), {}
     with checks.every_version(cluster, node) as versions:
         for step in range(200):
             if running and rng.random() < len(running) / 16:
                 name = running.pop(rng.randrange(len(running)))
-                cluster.api.delete(f"{PODS}/{name}", grace_seconds=rng.choice([0, 1]))
+                shown = int(node.nrt()["metadata"]["resourceVersion"])
+                gone = cluster.api.delete(f"{PODS}/{name}", grace_seconds=rng.choice([0, 1]))
+                deleted_at[gone["metadata"]["uid"]] = shown
             else:
                 limits = random_limits(rng)
                 uid = cluster.api.create(PODS, pods.pod(f"p{step}", limits, node="n0"))["metadata"]["uid"]
@@ -82,8 +85,20 @@ def test_counts_equal_the_kubelets_through_200_random_adds_and_deletes(cluster, 
 
     assert refused, "the mix should overfill the node now and then"
     assert len(versions) > 20
+    seen = set()
     for nrt in versions:
-        for uid, held in checks.extension(nrt, "pods").items():
+        holdings = checks.extension(nrt, "pods")
+        version = int(nrt["metadata"]["resourceVersion"])
+        assert all(version > deleted_at.get(uid, version) for uid in seen - holdings.keys()), (
+            "a pod was dropped"
+        )
+        seen |= holdings.keys()
+        used = Counter(upstream_plugin.amounts(nrt, "allocatable")) - Counter(upstream_plugin.amounts(nrt))
+        for name in ("cpu", GPU, HCA):
+            assert used[0, name] + used[1, name] == sum(
+                _as_limits(held).get(name, 0) for held in holdings.values()
+            )
+        for uid, held in holdings.items():
             assert uid not in refused
             assert _as_limits(held) == {name: n for name, n in wanted[uid].items() if n != "500m"}
 
@@ -126,7 +141,7 @@ def test_a_pod_that_is_half_admitted_is_not_published(cluster, node):
         wait_for(lambda: plugin.allocations, "the kubelet to be stuck on the second container")
         assert checks.kubelet_view(node)[1][0, GPU] == 3
 
-        # A repair makes the agent read and write in this very state.
+        # A repair makes the agent read and write in this very state, once it has given up waiting.
         cluster.api.delete(f"{NRTS}/n0")
         nrt = wait_for(node.nrt, "the NRT to return")
         assert len(checks.extension(nrt, "pods")) == 1
@@ -135,6 +150,38 @@ def test_a_pod_that_is_half_admitted_is_not_published(cluster, node):
     finally:
         plugin.release_allocate()
     checks.wait_for_amounts(node, "cpu", {0: (32, 30, 22), 1: (32, 32, 32)})
+    plugin.stop()
+
+
+def test_no_list_falls_into_another_plugins_grant(cluster, node):
+    name = "example.com/accelerator"
+    plugin = node.start_plugin(name, {device: [0] for device in "abcd"})
+    cluster.wait_ready()
+    run(cluster, "leaver", {name: 1})
+    plugin.block_allocate()
+    try:
+        cluster.api.create(PODS, pods.pod("first", {name: 1}, node="n0"))
+        wait_for(lambda: len(plugin.allocations) == 2, "the kubelet to wait for the plugin")
+        put_off = checks.metric(node, "numafit_refresh_duration_seconds_count", result="unsettled")
+        node.end_container("leaver")
+        (node.kubelet_dir / "pods" / "wake").mkdir()
+        wait_for(
+            lambda: (
+                checks.metric(node, "numafit_refresh_duration_seconds_count", result="unsettled")
+                > put_off + 3
+            ),
+            "the agent to put its readings off",
+            9,
+        )
+    finally:
+        plugin.release_allocate()
+    wait_for(
+        lambda: cluster.api.get(f"{PODS}/leaver")["status"]["phase"] == "Succeeded", "the first pod's end"
+    )
+
+    run(cluster, "second", {name: 2})
+
+    assert plugin.allocations == [["a"], ["b"], ["a", "c"]]
     plugin.stop()
 
 

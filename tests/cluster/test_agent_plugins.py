@@ -122,6 +122,25 @@ def test_it_stands_aside_while_another_plugin_serves_the_gpus(cluster, node, soc
     wait_for(lambda: node.device_ids()[GPU] == ours, "the agent to take the GPUs over")
 
 
+def test_nvidias_plugin_keeps_the_gpus_through_restarts_of_agent_and_kubelet(cluster, node):
+    rival = node.start_plugin(GPU, {"their-0": [0]}, socket_name="nvidia-gpu.sock")
+
+    def wait_until_theirs():
+        wait_for(
+            lambda: checks.metric(node, "numafit_plugin_phase", resource=GPU, phase="standing-aside"), "aside"
+        )
+        wait_for(lambda: node.device_ids()[GPU] == {"their-0"}, "the kubelet to have their GPU", 20)
+
+    wait_until_theirs()
+    for disturb in (node.agent.restart, *[node.kubelet.restart] * 3, node.agent.restart):
+        registrations = checks.metric(node, "numafit_plugin_registrations_total", resource=GPU)
+        disturb()
+        wait_until_theirs()
+        assert checks.metric(node, "numafit_plugin_registrations_total", resource=GPU) <= registrations
+    rival.stop()
+    wait_for(lambda: len(node.device_ids()[GPU]) == 8, "the agent to take the GPUs over")
+
+
 def test_hot_plug_is_noticed_through_udev_alone(cluster, node):
     node.configure_agent({"hardwarePollSeconds": 3600})
     node.agent.restart()

@@ -130,6 +130,19 @@ def test_an_api_server_outage(busy_cluster, node):
     assert_none_wrong(versions, truth)
 
 
+def test_an_api_server_that_hangs_makes_the_agent_not_ready(busy_cluster, node):
+    busy_cluster.run_pod(pods.pod("brief", {GPU: 1}, node="n0"))
+    checks.wait_until_true(node)
+    busy_cluster.apiserver.send_signal(signal.SIGSTOP)
+    try:
+        node.end_container("brief")
+        wait_for(lambda: "did not answer" in checks.fetch(node, "/readyz")[1], "the agent to say so", 25)
+    finally:
+        busy_cluster.apiserver.send_signal(signal.SIGCONT)
+    checks.wait_until_true(node)
+    busy_cluster.delete_pod("brief")
+
+
 def test_a_running_agent_catches_up_after_an_api_server_outage(busy_cluster, node):
     busy_cluster.run_pod(pods.pod("short", {GPU: 1}, node="n0"))
     checks.wait_until_true(node)

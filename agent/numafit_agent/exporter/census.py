@@ -89,6 +89,17 @@ def not_yet_listed(
     )
 
 
+def may_be_getting_devices(
+    api_pods: Mapping[Name, Pod], folders: Set[str], except_of: Set[str]
+) -> list[Name]:
+    """Pods for which the kubelet may be in the middle of a call to some plugin."""
+    return [
+        name
+        for name, pod in api_pods.items()
+        if not (is_admitted(pod, folders) or pod.finished) and pod.extended_resources - except_of
+    ]
+
+
 def _exclusive(given: Assignment, pinnable_cpus: Set[int]) -> Assignment:
     """Old kubelets list the shared pool for an unpinned container; only that pool has reserved CPUs."""
     return given if given.cpus <= pinnable_cpus else replace(given, cpus=frozenset())

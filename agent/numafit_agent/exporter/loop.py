@@ -15,7 +15,7 @@ from numafit.nrt import codec, schema
 from numafit_agent.exporter import state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Pacer, Patience
 from numafit_agent.exporter.publisher import Publisher
-from numafit_agent.exporter.reader import Reader
+from numafit_agent.exporter.reader import Reader, UnsettledError
 from numafit_agent.kubelet.podresources import Allocatable
 from numafit_agent.objects import Node, Pod
 from numafit_deviceplugins.plugin import Phase, Plugin
@@ -24,10 +24,6 @@ log = logging.getLogger(__name__)
 
 # Keeps a quarrel with another writer of the same object down to one write a second.
 _REPAIR_SECONDS = 1.0
-
-
-class UnsettledError(NumafitError):
-    """The reading may be a mix of two moments."""
 
 
 class Exporter:
@@ -61,8 +57,8 @@ class Exporter:
         self._recollection = state.Recollection()
         self._trouble: tuple[float, str] | None = None
         self._reported: str | None = None
-        self._doubting = False
-        self._stopping = False
+        self.stopping = False
+        """To be set before the plugins stop, so that their going is not taken for a hitch."""
         own_name = f"metadata.name={name}"
         wake = self.pacer.wake
         self._pods = Mirror(
@@ -101,33 +97,29 @@ class Exporter:
             for mirror in (self._pods, self._nodes, self._topologies):
                 tasks.create_task(mirror.run())
             while True:
-                await self._turn(resync=await self.pacer.wait())
+                await self.pacer.wait()
+                await self._turn()
 
     async def sign_off(self) -> None:
         """Once our plugins have stopped, waits until the NRT shows their devices as the kubelet now does."""
-        self._stopping = True
-        while (
-            self.state
-            and self._trouble is None
-            and any(
-                device.unhealthy < device.slots
-                for resource in self.state.resources
-                if resource.predictable
-                for device in resource.devices
-            )
+        while self.state and any(
+            device.unhealthy < device.slots
+            for resource in self.state.resources
+            if resource.predictable
+            for device in resource.devices
         ):
             self.devices_changed()
             await asyncio.sleep(0.02)
 
-    async def _turn(self, *, resync: bool) -> None:
+    async def _turn(self) -> None:
         began = time.monotonic()
         try:
-            await self._refresh(resync=resync)
+            await self._refresh()
         # Whatever goes wrong here, the plugins must go on serving.
         except Exception as error:
             self._reader.refresh_allocatable()
             self.pacer.failed()
-            self._note_trouble(error)
+            self._note_trouble(error, began)
             result = "unsettled" if isinstance(error, UnsettledError) else "failed"
         else:
             self.pacer.succeeded()
@@ -138,7 +130,7 @@ class Exporter:
             result = "ok"
         self._on_refresh(result, time.monotonic() - began)
 
-    async def _refresh(self, *, resync: bool) -> None:
+    async def _refresh(self) -> None:
         if problem := self._pods.problem or self._nodes.problem:
             raise UnsettledError(problem)
         if (node := self._nodes.objects.get(("", self._name))) is None:
@@ -146,8 +138,9 @@ class Exporter:
         if self._topologies.problem:
             # Without a watch, only a fresh look shows whether the object is still as we left it.
             self.publisher.distrust()
-        reading = await self._reader.read(node, self._pods.objects, retry_configz=resync or self._doubting)
         pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
+        own_resources = {pool.config.resource for pool in pools if pool.members}
+        reading = await self._reader.read(node, self._pods.objects, own_resources=own_resources)
         result = state.build(reading, self._machine(), pools, self._recollection)
         self._outlast(result.doubts, reading.allocatable)
         published = result.with_doubts_as_gaps()
@@ -162,14 +155,13 @@ class Exporter:
             f"the kubelet does not have the devices of {plugin.resource}": plugin
             for plugin in self._plugins
             if plugin.phase in (Phase.WAITING, Phase.SERVING)
-            and not self._stopping
+            and not self.stopping
             and allocatable.devices.get(plugin.resource, {}).keys() != plugin.pool.healthy_ids
         }
         configz = self._reader.configuration.doubt
         fresh, lasting = self._patience.sort(
             [*doubts, *unheard, *([configz] if configz else [])], time.monotonic()
         )
-        self._doubting = configz in fresh
         if fresh:
             raise UnsettledError(fresh[0])
         for doubt in unheard.keys() & lasting:
@@ -183,9 +175,9 @@ class Exporter:
                 # The kubelet can drop a plugin and leave its stream open, as when a twin of it exits.
                 plugin.register_again()
 
-    def _note_trouble(self, error: Exception) -> None:
+    def _note_trouble(self, error: Exception, began: float) -> None:
         now = time.monotonic()
-        since = self._trouble[0] if self._trouble else now
+        since = self._trouble[0] if self._trouble else began
         reason = str(error) if isinstance(error, NumafitError) else repr(error)
         self._trouble = since, reason
         if reason != self._reported and (not isinstance(error, NumafitError) or now - since > 1):

@@ -42,18 +42,16 @@ class Pacer:
         self.wake_in(min(_LEAST_GAP_SECONDS * 2 ** min(self._failures, 16), _LONGEST_RETRY_SECONDS))
         self._failures += 1
 
-    async def wait(self) -> bool:
-        """Returns when a reading is due; True if it is the slow resync."""
+    async def wait(self) -> None:
+        """Returns when a reading is due."""
         resync = self._clock() + self._resync_seconds
         while (seconds := max(min(self._due, default=resync), self._not_before) - self._clock()) > 0:
             self._woken.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), seconds)
         now = self._clock()
-        is_resync = not self._due
         self._due = [moment for moment in self._due if moment > now]
         self._not_before = now + _LEAST_GAP_SECONDS
-        return is_resync
 
 
 class Patience:

@@ -1,5 +1,6 @@
 """Writes the node's NRT, and only when it differs."""
 
+import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from numafit.nrt import schema
 from numafit_agent.objects import Node
 
 log = logging.getLogger(__name__)
+
+# What a slower write would say is out of date.
+_PUBLISH_SECONDS = 5.0
 
 
 class _Stored(schema.Topology, frozen=True, rename="camel"):
@@ -70,12 +74,19 @@ class Publisher:
     async def publish(self, node: Node, topology: schema.Topology) -> None:
         self._writing = True
         try:
-            if self._stored is None:
-                self._stored = await self._fetch()
-            await self._write(node, topology)
-        except BaseException:
+            async with asyncio.timeout(_PUBLISH_SECONDS):
+                if self._stored is None:
+                    self._stored = await self._fetch()
+                await self._write(node, topology)
+        except BaseException as error:
             # The write may or may not have landed.
             self._stored = None
+            if isinstance(error, TimeoutError):
+                raise ApiError(f"the API server did not answer within {_PUBLISH_SECONDS:g} s") from error
+            if isinstance(error, ApiError) and error.status == 404:
+                raise ApiError(
+                    f"{error}; if the CRD is missing, run `kubectl apply -f crds/`", 404
+                ) from error
             raise
         finally:
             self._writing = False

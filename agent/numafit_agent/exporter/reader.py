@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 
 from numafit.kube.client import Client
@@ -18,6 +18,12 @@ from numafit_deviceplugins.grants import OpenGrants
 # All clients share the kubelet's 100 calls a second, so a burst of readings reuses one answer. A plugin's new
 # device list shows in the checkpoint and ends the reuse; a plugin's death does not.
 _ALLOCATABLE_SECONDS = 1.0
+# While a plugin holds an admission up, no other pod is admitted, so an old NRT does little harm.
+_FOREIGN_GRANT_SECONDS = 10.0
+
+
+class UnsettledError(KubeletError):
+    """This is a bad moment for a reading; another will soon do."""
 
 
 class Reader:
@@ -31,23 +37,29 @@ class Reader:
         self.configuration = configuration.Reader(config, api, kubelet.socket)
         self._incarnation: sockets.Identity | None = None
         self._has_all_pods = False
+        self._yielding_since: float | None = None
         self._allocatable: tuple[float, object, Allocatable] | None = None
 
     def refresh_allocatable(self) -> None:
         self._allocatable = None
 
     async def read(
-        self, node: Node | None, api_pods: Mapping[census.Name, Pod] | None, *, retry_configz: bool = False
+        self,
+        node: Node | None,
+        api_pods: Mapping[census.Name, Pod] | None,
+        *,
+        own_resources: Set[str] = frozenset(),
     ) -> Reading:
-        """Raises KubeletError rather than return a part."""
+        """Raises KubeletError rather than return a part. `own_resources` are those whose grants we see."""
         incarnation = self._kubelet.incarnation()
         if incarnation != self._incarnation:
             self._incarnation, self._has_all_pods, self._allocatable = incarnation, False, None
             self.configuration.forget()
-        settings = await self.configuration.read(node, retry_configz=retry_configz)
+        settings = await self.configuration.read(node)
         await self._grants.wait_until_closed()
         api_pods = None if api_pods is None else dict(api_pods)
         folders = self._pod_folders()
+        self._yield_to(census.may_be_getting_devices(api_pods or {}, folders, own_resources))
         listed = await self._kubelet.list()
         files = checkpoints.read(self._root, self._plugin_dir)
         allocatable = await self._read_allocatable(files.devices.registered if files.devices else None)
@@ -66,6 +78,15 @@ class Reader:
             checkpoints=files,
             allocatable=allocatable,
         )
+
+    def _yield_to(self, admissions: list[census.Name]) -> None:
+        """A List endangers other plugins' grants as it does ours (see `OpenGrants`), but we cannot see
+        theirs.
+        """
+        now = asyncio.get_running_loop().time()
+        self._yielding_since = (self._yielding_since or now) if admissions else None
+        if self._yielding_since and now - self._yielding_since < _FOREIGN_GRANT_SECONDS:
+            raise UnsettledError(f"the kubelet may be getting devices for the pod {'/'.join(admissions[0])}")
 
     def _pod_folders(self) -> frozenset[str]:
         try:

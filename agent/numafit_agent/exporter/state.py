@@ -100,7 +100,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
             for pod, holding in zip(active.pods, holdings, strict=True)
             if pod.identity
         },
-        gaps=(*_gaps(reading, policy, machine, cpus), *tally.gaps),
+        gaps=(*_gaps(reading, policy, machine, cpus), *tally.gaps, *_shared_by_mistake(active.pods)),
     )
     known = {pod.name: pod.identity for pod in active.pods if pod.identity}
     return Result(state, tuple(pod.name for pod in active.pods), doubts, Recollection(known, tally.seen))
@@ -134,9 +134,21 @@ def _holding(pod: census.ActivePod, device_of: Mapping[str, Mapping[str, str]]) 
     )
 
 
+def _shared_by_mistake(pods: Iterable[census.ActivePod]) -> list[str]:
+    holders = Counter(
+        slot for pod in pods for slot in {s for given in pod.containers.values() for s in given.devices}
+    )
+    return sorted(
+        f"the kubelet has given {resource} {slot} to {n} pods"
+        for (resource, slot), n in holders.items()
+        if n > 1
+    )
+
+
 def _gaps(reading: Reading, policy: Policy, machine: Machine, cpus: Set[int]) -> Iterable[str]:
     checkpoints = reading.checkpoints
     yield from checkpoints.faults
+    yield from reading.settings.gaps
     if policy.pins_cpus and not checkpoints.cpu:
         yield "without the CPU manager's checkpoint, CPUs that finished init containers keep look free"
     if policy.pins_memory and not checkpoints.memory:

@@ -31,8 +31,8 @@ _MAP_FLAGS = {
 }
 
 
-def read(config: KubeletConfig, kubelet_socket: Path) -> tuple[Document, str]:
-    """The configuration, and in words where it came from."""
+def read(config: KubeletConfig, kubelet_socket: Path) -> tuple[Document, str, bool]:
+    """The configuration, in words where it came from, and whether the kubelet's flags could be seen."""
     pid, arguments = _kubelet_process(kubelet_socket)
     flags = parse_flags(arguments)
     file = Path(config.config_file) if config.config_file else _as_seen_by(pid, flags.get("config"))
@@ -43,8 +43,8 @@ def read(config: KubeletConfig, kubelet_socket: Path) -> tuple[Document, str]:
     document: Document = {}
     for path in paths:
         document = merge(document, _load(path))
-    seen = "the kubelet's flags" if pid else "not the kubelet's flags, since its process is out of sight"
-    return with_flags(document, flags), ", ".join([*map(str, paths), seen])
+    source = ", ".join([*map(str, paths), *(["the kubelet's flags"] if pid else [])])
+    return with_flags(document, flags), source, pid is not None
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, list[str]]:

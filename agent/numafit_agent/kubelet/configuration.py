@@ -1,11 +1,13 @@
 """The running kubelet's settings, from the best source that answers."""
 
 import logging
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from numafit import cpuset, policy
 from numafit.kube.client import Client
@@ -16,11 +18,19 @@ from numafit_agent.objects import Node
 
 log = logging.getLogger(__name__)
 
+_UNSEEN_FLAGS = (
+    "the kubelet's flags could override the policy in its files, and neither they nor /configz can be read; "
+    "if they do not, set kubelet.configSource: file"
+)
+_FIRST_CONFIGZ_RETRY_SECONDS = 0.1
+_LONGEST_CONFIGZ_RETRY_SECONDS = 120.0
+
 
 class Settings(msgspec.Struct, frozen=True):
     policy: policy.Policy
     reserved_cpus: frozenset[int] = frozenset()
     """`reservedSystemCPUs`, which matters only while the CPU manager is off and reports nothing."""
+    gaps: tuple[str, ...] = ()
 
 
 def parse(document: Mapping[str, Any], source: str) -> Settings:
@@ -43,6 +53,8 @@ class Reader:
         self._configz_has_worked = False
         self._announced: tuple[Settings, str] | None = None
         self._configz_fault: str | None = None
+        self._retry_at = 0.0
+        self._retry_seconds = _FIRST_CONFIGZ_RETRY_SECONDS
 
     @property
     def doubt(self) -> str | None:
@@ -55,31 +67,39 @@ class Reader:
 
     def forget(self) -> None:
         self._settings = None
+        self._retry_seconds = _FIRST_CONFIGZ_RETRY_SECONDS
 
-    async def read(self, node: Node | None, *, retry_configz: bool) -> Settings:
+    async def read(self, node: Node | None) -> Settings:
         source = self._config.config_source
-        if source != "file" and (self._settings is None or (self._configz_fault and retry_configz)):
+        if source != "file" and (
+            self._settings is None or (self._configz_fault and time.monotonic() > self._retry_at)
+        ):
             try:
-                self._keep(*await configz.read(self._config, self._api, node))
+                document, url = await configz.read(self._config, self._api, node)
                 self._configz_has_worked, self._configz_fault = True, None
+                return self._keep(parse(document, url), url)
             except KubeletError as error:
                 if source == "configz":
                     raise
                 self._configz_fault = str(error)
+                self._retry_at = time.monotonic() + self._retry_seconds
+                self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_CONFIGZ_RETRY_SECONDS)
         if self._settings is not None:
             return self._settings
         try:
-            return self._keep(*configfile.read(self._config, self._socket))
+            document, files, saw_flags = configfile.read(self._config, self._socket)
         except KubeletError as error:
             reasons = "; ".join(filter(None, [self._configz_fault, str(error)]))
             raise KubeletError(f"cannot learn the kubelet's configuration: {reasons}") from error
+        gaps = () if saw_flags or source == "file" else (_UNSEEN_FLAGS,)
+        return self._keep(replace(parse(document, files), gaps=gaps), files)
 
-    def _keep(self, document: Mapping[str, Any], source: str) -> Settings:
-        self._settings = settings = parse(document, source)
+    def _keep(self, settings: Settings, source: str) -> Settings:
+        self._settings = settings
         if self._announced != (settings, source):
             self._announced = settings, source
             fields = {"source": source, "policy": settings.policy.topology, "scope": settings.policy.scope}
-            if self._configz_fault and not source.startswith("https:"):
+            if self._configz_fault:
                 fields["configz"] = self._configz_fault
             log.info("read the kubelet's configuration", extra=fields)
         return settings

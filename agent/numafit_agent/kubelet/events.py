@@ -13,7 +13,7 @@ from numafit_agent.kubelet import checkpoints
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_MASK = Mask.CREATE | Mask.DELETE | Mask.MOVED_TO | Mask.ONLYDIR
+_MASK = Mask.CREATE | Mask.DELETE | Mask.MOVED_TO | Mask.MOVE_SELF | Mask.ONLYDIR
 # The kubelet rewrites the DRA file just before it lets go of a pod, even where DRA is not in use.
 # No other file marks that moment.
 _STATE_FILES = {checkpoints.CPU_FILE, checkpoints.MEMORY_FILE, "dra_manager_state"}
@@ -49,7 +49,7 @@ class Watcher:
                 while (event := await self._next_event()) is not None:
                     directory = event.watch.path if event.watch else None
                     name = str(event.name or "")
-                    if Mask.IGNORED in event.mask and directory:
+                    if event.mask & (Mask.IGNORED | Mask.MOVE_SELF) and directory:
                         self._watched.discard(directory)
                     if directory is None or directory / name in self._directories:
                         # The queue has overflowed, or one of the folders has come or gone.

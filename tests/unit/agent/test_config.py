@@ -62,12 +62,12 @@ def test_a_config_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
     assert load(tmp_path, content) == clean
 
 
-@pytest.mark.parametrize("content", ["", "# nothing\n", "{}", "pools:\n", "---\n"])
+@pytest.mark.parametrize("content", ["", "# nothing\n", "{}", "pools:\n", "nodeName: ''", "---\n"])
 def test_an_empty_config_is_the_defaults(tmp_path, content):
     assert load(tmp_path, content) == config.Config()
 
 
-@pytest.mark.parametrize("name", ["no", "007", "1e3", "2024-01-01", "1:30"])
+@pytest.mark.parametrize("name", ["no", "007", "1e3", "2024-01-01"])
 def test_text_stays_text(tmp_path, name):
     assert load(tmp_path, f"nodeName: {name}").node_name == name
 
@@ -90,7 +90,12 @@ def pool(text):
         ("resyncSeconds: nan", "expected a number"),
         ("version: 2", "version: must be at most 1"),
         ("root: [a]", "root: expected a single value, found a list"),
-        ("root: ''", "root: must not be empty"),
+        ('root: "\\ud800"', "root: '\\ud800' has a character that cannot be printed"),
+        ('root: "\\U00110000"', "an escape names no character"),
+        ('root: "\\U99999999"', "an escape names no character"),
+        ("nodeName: My Node", "nodeName: 'My Node' is not a Node's name"),
+        ("listen: a..b:1", "is not an address"),
+        ("kubelet: {configzUrl: 'https://h:abc'}", "is not an https:// address"),
         ("listen: everywhere", "listen: 'everywhere' is not an address"),
         ("kubelet: {configzUrl: 'http://x'}", "configzUrl: 'http://x' is not an https:// address"),
         ("root: /a\nroot: /b", ":2: the key 'root' is given twice; it is also on line 1"),
@@ -144,6 +149,7 @@ def test_config_check_prints_a_config_that_reads_back(tmp_path):
     [
         (["--config", "{tmp}/absent.yaml"], 2, "absent.yaml: cannot read it: No such file"),
         (["--config", "{tmp}"], 2, "Is a directory"),
+        (["--once", "--dry-run", "--node-name", "a,b"], 2, "is not a Node's name"),
         (["--dry-run"], 2, "--dry-run needs --once"),
         (["--root", "{tmp}/absent"], 2, "has no sys/ folder"),
         (["--once", "--dry-run", "--config", "{tmp}/agent.yaml"], 1, "cannot reach the kubelet at"),

@@ -8,7 +8,7 @@ KIND = "kind: KubeletConfiguration\n"
 
 
 def read(tmp_path, **settings):
-    document, source = configfile.read(
+    document, source, _ = configfile.read(
         KubeletConfig(root_dir=str(tmp_path), **settings), tmp_path / "no.sock"
     )
     return configuration.parse(document, source)
@@ -83,3 +83,11 @@ def test_a_damaged_checkpoint_is_reported_and_leaves_the_others(tmp_path):
     assert (found.cpu, found.memory) == (None, None)
     assert [fault.split(":")[0] for fault in found.faults] == ["cannot read cpu_manager_state"]
     assert found.devices.pods == {"u": {"c": {("a/b", "both"): (0, 1), ("a/b", "none"): ()}}}
+
+
+@pytest.mark.parametrize(("source", "gaps"), [("auto", 1), ("file", 0)])
+async def test_files_alone_leave_a_gap_unless_the_operator_vouches_for_them(tmp_path, source, gaps):
+    (tmp_path / "config.yaml").write_text(KIND)
+    config = KubeletConfig(root_dir=str(tmp_path), config_source=source)
+    settings = await configuration.Reader(config, None, tmp_path / "no.sock").read(None)
+    assert len(settings.gaps) == gaps

@@ -196,3 +196,13 @@ def test_every_captured_machine_makes_an_nrt_that_upstream_can_read(tmp_path):
         assert cpus == {numa.id: len(numa.cpus) for numa in machine.numa if numa.cpus and numa.id < 64}
         assert bool(found.gaps) == any(numa.id >= 64 for numa in machine.numa)
         assert codec.decode(topology) == found
+
+
+def test_a_device_that_the_kubelet_gave_to_two_pods_is_named():
+    pods = tuple(listed(name, devices={(GPU, "g0"): (0,)}) for name in "ab")
+    checkpoints = replace(EMPTY.checkpoints, devices=None)
+    found = build(
+        api_pods=api_pod("a") | api_pod("b"), folders={"uid-a", "uid-b"}, listed=pods, checkpoints=checkpoints
+    )
+    assert found.state.gaps[-1] == f"the kubelet has given {GPU} g0 to 2 pods"
+    assert [device.free for device in found.state.resources[0].devices] == [0, 1]

@@ -93,7 +93,7 @@ async def test_refused_credentials_are_loaded_again(tmp_path):
     async with scripted(tmp_path, answers) as (client, requests, _):
         with pytest.raises(ApiError, match="Unauthorized") as refusal:
             await client.get("/things", Object)
-        write_kubeconfig(tmp_path / "kubeconfig", str(requests[0].url.origin()), "second")
+        write_kubeconfig(tmp_path / "kubeconfig", str(requests[0].url.origin()), "second\n")
         await client.get("/things", Object)
     assert refusal.value.status == 401
     assert [request.headers["Authorization"] for request in requests] == ["Bearer first", "Bearer second"]

@@ -1,0 +1,71 @@
+"""Other vendors' plugins that serve one of our resource names. They come first."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import grpc
+
+from numafit_deviceplugins import sockets
+
+log = logging.getLogger(__name__)
+
+# A restarted kubelet has deleted every plugin's socket, so the other plugin is invisible until it returns.
+_RETURN_SECONDS = 15.0
+# A plugin that has just begun to listen registers by itself.
+_SELF_REGISTRATION_SECONDS = 1.0
+
+
+class Rivals:
+    """`is_served(resource)` says whether the kubelet has healthy devices of a resource."""
+
+    def __init__(self, directory: Path, resource: str, is_served: Callable[[str], Awaitable[bool]]) -> None:
+        self._directory = directory
+        self._resource = resource
+        self._is_served = is_served
+        self._seen_with: sockets.Identity | None = None
+        self._missing_since: float | None = None
+        self._reconnected: object = None
+
+    def listening(self) -> str | None:
+        return sockets.live_rival(self._directory, self._resource)
+
+    async def reason_to_stand_aside(self) -> str | None:
+        """Only for times when the devices that the kubelet has cannot be ours."""
+        kubelet = sockets.identity(self._directory / sockets.KUBELET_SOCKET)
+        name, served = self.listening(), await self._is_served(self._resource)
+        if name and not served:
+            await self._reconnect(name, kubelet)
+        if name or served:
+            self._seen_with, self._missing_since = kubelet, None
+            return f"the plugin at {name} serves it" if name else "another plugin serves it"
+        if self._seen_with not in (None, kubelet):
+            now = asyncio.get_running_loop().time()
+            self._missing_since = self._missing_since or now
+            if now - self._missing_since < _RETURN_SECONDS:
+                return "another plugin served it before the kubelet restarted, and may return"
+        self._seen_with = self._missing_since = None
+        return None
+
+    async def _reconnect(self, name: str, kubelet: sockets.Identity | None) -> None:
+        """The kubelet disconnects plugins by resource name, so our leaving may have cut this one off.
+
+        Such a plugin does not notice. Registering its socket for it, once, puts that right.
+        """
+        occasion = kubelet, sockets.identity(self._directory / name)
+        if occasion == self._reconnected:
+            return
+        await asyncio.sleep(_SELF_REGISTRATION_SECONDS)
+        if await self._is_served(self._resource):
+            return
+        self._reconnected = occasion
+        fields = {"resource": self._resource, "socket": name}
+        try:
+            await sockets.register(self._directory, name, self._resource)
+            log.warning("registered another plugin that the kubelet had dropped", extra=fields)
+        except grpc.aio.AioRpcError as error:
+            log.warning(
+                "the kubelet has dropped another plugin; restart it",
+                extra={**fields, "reason": error.details()},
+            )
