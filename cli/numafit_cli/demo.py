@@ -1,5 +1,7 @@
 """Draws the outcome of `numafit lab demo`."""
 
+from collections.abc import Callable, Mapping
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -8,6 +10,8 @@ from rich.text import Text
 from numafit import quantity
 from numafit_lab.api import Json
 from numafit_lab.demo import Outcome
+from numafit_lab.podwatch import RAN, REFUSED, UNSCHEDULED
+from numafit_lab.trial import Result
 
 
 def show(outcome: Outcome) -> None:
@@ -20,6 +24,25 @@ def show(outcome: Outcome) -> None:
     console.print("What the container received", style="bold")
     for line in _received(outcome.container):
         console.print(f"  {line}", soft_wrap=True)
+    console.print("\nThe same stream of pods, with 0 to 4 GPUs each, under both schedulers", style="bold")
+    console.print(_comparison(outcome.trials))
+
+
+def _comparison(trials: Mapping[str, Result]) -> Table:
+    rows: dict[str, Callable[[Result], object]] = {
+        "Pods": lambda result: result.count(),
+        "Ran": lambda result: result.count(RAN),
+        "Bound, then refused by the kubelet": lambda result: result.count(REFUSED),
+        "Not bound, for lack of room": lambda result: result.count(UNSCHEDULED),
+        "4-GPU pods that ran": lambda result: f"{result.count(RAN, gpus=4)} of {result.count(gpus=4)}",
+        "Mean GPU use": lambda result: f"{result.gpu_use:.0%}",
+    }
+    table = Table("", box=box.SIMPLE_HEAD)
+    for scheduler in trials:
+        table.add_column(scheduler, justify="right")
+    for label, value in rows.items():
+        table.add_row(label, *(str(value(result)) for result in trials.values()))
+    return table
 
 
 def _zones(before: Json, after: Json) -> Table:

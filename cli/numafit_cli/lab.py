@@ -42,7 +42,7 @@ def run(
 
 @app.command()
 def demo() -> None:
-    """Run a pod with a GPU and an HCA, and show its node's topology before and after."""
+    """Show a pod's effect on its node's topology, then one workload under both schedulers."""
     from numafit_lab import entry
 
     entry.ensure_inside()

@@ -120,6 +120,7 @@ def _events(response: urllib3.BaseHTTPResponse, closing: threading.Event) -> Ite
         for chunk in response.stream(amt=None):
             *lines, pending = (pending + chunk).split(b"\n")
             yield from map(json.loads, lines)
-    except urllib3.exceptions.HTTPError as error:
+    # A response that another thread closes in mid-read fails in any number of ways.
+    except Exception as error:
         if not closing.is_set():
             raise ApiError(None, f"the watch broke off: {error}") from error

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from numafit.errors import NumafitError
-from numafit_lab import entry, isolation, readiness
+from numafit_lab import companion, entry, isolation, readiness
 from numafit_lab.api import PODS, Json
 from numafit_lab.control_plane import ControlPlane
 from numafit_lab.node import Node
@@ -73,8 +73,14 @@ class Cluster:
 
         for node in self.nodes:
             node.kubelet.start(wait=False)
-        self.scheduler = self.add_scheduler("default-scheduler", start=False)
-        others = [self.scheduler] if self.options.scheduler else []
+        self.scheduler = self.add_scheduler("default-scheduler", self.options.scheduler_config, start=False)
+        self.companion = companion.Companion(
+            self.folder / "control-plane", plane, self.options.extender_flags, self.options.scheduler_config
+        )
+        self.extender, self.schedulers[companion.NAME] = self.companion.extender, self.companion.scheduler
+        for process in (self.extender, self.companion.scheduler):
+            self._cleanup.callback(process.kill)
+        others = [self.extender, *self.schedulers.values()] if self.options.scheduler else []
         for node in self.nodes:
             node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
         # Only now, or it would taint the nodes that it saw before they were Ready.
@@ -89,6 +95,8 @@ class Cluster:
                 exported = partial(readiness.exported, node, readiness.default_pools(node))
                 node.agent.wait_for(exported, f"{node.name}'s default pools")
         self.wait_ready()
+        if self.options.scheduler and self.options.agents:
+            self.extender.wait_for(self.companion.knows_every_node, "the extender to have every NRT")
 
     def wait_ready(self) -> None:
         """Waits until every node can be scheduled to, with the devices that its kubelet has by then."""
@@ -121,7 +129,8 @@ class Cluster:
     def processes(self) -> list[Process]:
         plane = self.control_plane
         on_nodes = [process for node in self.nodes for process in (node.kubelet, node.agent)]
-        return [plane.etcd, plane.apiserver, plane.controller_manager, *self.schedulers.values(), *on_nodes]
+        schedulers = [*self.schedulers.values(), self.extender]
+        return [plane.etcd, plane.apiserver, plane.controller_manager, *schedulers, *on_nodes]
 
     def run_pod(self, manifest: Json, timeout: float = 60) -> Json:
         """Creates a pod in `default`, and returns it once it is no longer Pending, even if refused."""
@@ -156,3 +165,4 @@ class Cluster:
             f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m numafit_cli "$@"\n'
         )
         (folder / "numafit").chmod(0o755)
+        (folder / "kubectl-numafit").symlink_to("numafit")

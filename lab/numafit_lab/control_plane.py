@@ -29,28 +29,32 @@ class ControlPlane:
         self._api_port, self._etcd_port = ports.claim(), ports.claim()
         url, ca_file = f"https://127.0.0.1:{self._api_port}", folder / "pki/apiserver.crt"
 
-        admin, agent = secrets.token_hex(16), secrets.token_hex(16)
+        tokens = {
+            user: secrets.token_hex(16)
+            for user in ("admin", credentials.AGENT_USER, credentials.EXTENDER_USER)
+        }
+        groups = {"admin": ",system:masters"}
         (folder / "tokens.csv").write_text(
-            f"{admin},admin,1,system:masters\n{agent},{credentials.AGENT_USER},2\n"
+            "".join(f"{token},{user},{user}{groups.get(user, '')}\n" for user, token in tokens.items())
         )
         (folder / "signing.key").write_text(credentials.signing_key())
-        self.kubeconfig = self._write(
-            "admin.kubeconfig", credentials.kubeconfig(url, ca_file, "admin", admin)
+        self.kubeconfig, self.agent_kubeconfig, self.extender_kubeconfig = (
+            self._write(f"{user}.kubeconfig", credentials.kubeconfig(url, ca_file, user, token))
+            for user, token in tokens.items()
         )
-        self.agent_kubeconfig = self._write(
-            "agent.kubeconfig", credentials.kubeconfig(url, ca_file, credentials.AGENT_USER, agent)
-        )
-        self.admin_token, self.agent_token, self.ca_file = admin, agent, ca_file
-        self.api = Api(url, admin, ca_file)
+        self.admin_token, self.agent_token = tokens["admin"], tokens[credentials.AGENT_USER]
+        self.ca_file = ca_file
+        self.api = Api(url, self.admin_token, ca_file)
         self.etcd = self._etcd()
         self.apiserver = self._apiserver()
         self.controller_manager = self._controller_manager()
 
     def install(self) -> None:
-        """Applies the CRDs and the agents' role, and waits until the CRDs are served."""
+        """Applies the CRDs and numafit's roles, and waits until the CRDs are served."""
         rbac = "/apis/rbac.authorization.k8s.io/v1"
-        self.api.create(f"{rbac}/clusterroles", credentials.AGENT_ROLE)
-        self.api.create(f"{rbac}/clusterrolebindings", credentials.AGENT_BINDING)
+        for user, rules in credentials.RULES.items():
+            self.api.create(f"{rbac}/clusterroles", {"metadata": {"name": user}, "rules": rules})
+            self.api.create(f"{rbac}/clusterrolebindings", credentials.role_binding(user))
         specs = [self.api.create(CRDS, definition)["spec"] for definition in _definitions()]
         paths = [
             f"/apis/{spec['group']}/{version['name']}/{spec['names']['plural']}"

@@ -7,25 +7,32 @@ from pathlib import Path
 from numafit_lab.api import Json
 
 AGENT_USER = "numafit-agent"
+EXTENDER_USER = "numafit-scheduler"
 _RBAC = "rbac.authorization.k8s.io"
+_NRTS = {"apiGroups": ["topology.node.k8s.io"], "resources": ["noderesourcetopologies"]}
 
-AGENT_ROLE: Json = {
-    "metadata": {"name": AGENT_USER},
-    "rules": [
+RULES: dict[str, list[Json]] = {
+    AGENT_USER: [
         {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]},
         {"apiGroups": [""], "resources": ["nodes/configz"], "verbs": ["get"]},
-        {
-            "apiGroups": ["topology.node.k8s.io"],
-            "resources": ["noderesourcetopologies"],
-            "verbs": ["get", "list", "watch", "create", "update"],
-        },
+        {**_NRTS, "verbs": ["get", "list", "watch", "create", "update"]},
+    ],
+    EXTENDER_USER: [
+        {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["list", "watch"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["patch"]},
+        {"apiGroups": [""], "resources": ["pods/binding"], "verbs": ["create"]},
+        {**_NRTS, "verbs": ["list", "watch"]},
     ],
 }
-AGENT_BINDING: Json = {
-    "metadata": {"name": AGENT_USER},
-    "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": AGENT_USER},
-    "subjects": [{"apiGroup": _RBAC, "kind": "User", "name": AGENT_USER}],
-}
+
+
+def role_binding(user: str) -> Json:
+    """To the ClusterRole of the same name."""
+    return {
+        "metadata": {"name": user},
+        "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": user},
+        "subjects": [{"apiGroup": _RBAC, "kind": "User", "name": user}],
+    }
 
 
 def signing_key() -> str:

@@ -1,16 +1,17 @@
-"""The demo's story: one pod with CPUs, a GPU and an HCA, placed by the stock scheduler."""
+"""The demo's story: one pod with CPUs, a GPU and an HCA, then one workload under both schedulers."""
 
 from collections.abc import Mapping
 
 from msgspec import Struct
 
 from numafit.errors import NumafitError
-from numafit_lab import pods
+from numafit_lab import companion, pods, trial
 from numafit_lab.api import Json
 from numafit_lab.cluster import Cluster
 from numafit_lab.console import say
 from numafit_lab.waiting import wait_for
 
+_ARRIVALS = 80
 _POD = "trainer"
 _LIMITS = {"cpu": "8", "memory": "16Gi", "nvidia.com/gpu": "1", "rdma/hca": "1"}
 
@@ -24,14 +25,16 @@ class Outcome(Struct, frozen=True):
     after: Json
     container: Json
     """Its line in containers.jsonl."""
+    trials: Mapping[str, trial.Result]
+    """By scheduler."""
 
 
 def play() -> Outcome:
-    say("starting etcd, kube-apiserver, kube-scheduler, and two kubelets with a numafit agent each")
-    with Cluster(nodes=2) as cluster:
+    say("starting etcd, kube-apiserver, both schedulers, and four kubelets with a numafit agent each")
+    with Cluster(nodes=4, controller_manager=False) as cluster:
         before = {node.name: node.nrt() for node in cluster.nodes}
         say(f"creating the pod {_POD}")
-        pod = cluster.run_pod(pods.pod(_POD, _LIMITS))
+        pod = cluster.run_pod(pods.pod(_POD, _LIMITS, schedulerName=companion.NAME))
         if pod["status"]["phase"] != "Running":
             raise NumafitError(f"the pod {_POD} did not run: {pod['status'].get('message', pod['status'])}")
         node = cluster.node(pod["spec"]["nodeName"])
@@ -40,7 +43,12 @@ def play() -> Outcome:
             return all(_available(nrt, name) != _available(before[node.name], name) for name in _LIMITS)
 
         after = wait_for(node.nrt, f"{node.name}'s NodeResourceTopology to show the pod", until=shows_the_pod)
-        return Outcome(_POD, _LIMITS, node.name, before[node.name], after, node.containers(_POD)[-1])
+        cluster.delete_pod(_POD)
+        trials = {}
+        for scheduler in cluster.schedulers:
+            say(f"running {_ARRIVALS} pods under {scheduler}")
+            trials[scheduler] = trial.one_by_one(cluster, scheduler, seed=1, arrivals=_ARRIVALS)
+        return Outcome(_POD, _LIMITS, node.name, before[node.name], after, node.containers(_POD)[-1], trials)
 
 
 def _available(nrt: Json, name: str) -> list[str]:

@@ -31,6 +31,10 @@ class Options(Struct, frozen=True, kw_only=True):
     agent_config: Mapping[str, Any] = {}
     controller_manager: bool = True
     scheduler: bool = True
+    """Whether `default-scheduler` and `numafit`, with its extender, are started."""
+    scheduler_config: Mapping[str, Any] = {}
+    """Merged into the configuration of both."""
+    extender_flags: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.nodes < 1:

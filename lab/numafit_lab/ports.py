@@ -4,6 +4,8 @@ import contextlib
 import http.client
 import ssl
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from numafit.errors import NumafitError
 from numafit_lab.isolation import STATE
 
@@ -39,3 +41,10 @@ def fetch(port: int, path: str, *, tls: bool = False, token: str | None = None) 
 
 def healthy(port: int, path: str, *, tls: bool = False) -> bool:
     return fetch(port, path, tls=tls) is not None
+
+
+def metric(port: int, name: str, **labels: str) -> float:
+    """The sum of the Prometheus samples that have this name and these labels."""
+    families = text_string_to_metric_families(fetch(port, "/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())

@@ -1,10 +1,11 @@
 """A handle on one of the lab's programs."""
 
+import contextlib
 import os
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from numafit.errors import NumafitError
@@ -93,6 +94,14 @@ class Process:
 
     def send_signal(self, number: int) -> None:
         self._started().send_signal(number)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.send_signal(signal.SIGCONT)
 
     def log_tail(self, lines: int = 20) -> str:
         if not self.log.exists():

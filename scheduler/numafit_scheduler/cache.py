@@ -113,10 +113,6 @@ class Cache:
                 new.state.pods if new.names_pods else {uid for uid, pod in book.pods.items() if pod.started}
             )
             book.in_flight = {uid: claim for uid, claim in book.in_flight.items() if uid not in shown}
-        # Only a new NRT shows an agent to be alive; the overdue pod's going does not.
-        if book.dead and new and not self._is_silent(book):
-            book.dead = False
-            log.info("a node's agent is back", extra={"node": new.node})
 
     def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
         if old and not (new and new.uid == old.uid):
@@ -204,8 +200,7 @@ class Cache:
                 if not (claim.binding or claim.bound) and now - claim.since > DEAD_SECONDS:
                     self.abort(uid, name)
             if not book.dead and self._is_silent(book):
-                self._changing(name).dead = True
-                log.warning("a node's agent is silent", extra={"node": name})
+                self._changing(name)
 
     def _is_silent(self, book: Book) -> bool:
         """Other exporters take up to a minute, so their silence says nothing."""
@@ -225,6 +220,11 @@ class Cache:
         shown = book.published
         if shown and shown.fingerprint and book.in_flight:
             self._settle_by_fingerprint(book, shown.fingerprint)
+        if book.dead != self._is_silent(book):
+            book.dead = not book.dead
+            log.warning(
+                "node's agent is silent" if book.dead else "node's silence is over", extra={"node": name}
+            )
         steps = [self._index.likeness(shown.state)] if shown and not book.dead else []
         for claim in (*book.in_flight.values(), *book.reserved.values()) if steps else ():
             verdict = self._index.admit(steps[-1], claim.demand)

@@ -93,7 +93,7 @@ def _soft_topology_keys(spec: PodSpec) -> set[str]:
 def reasons(
     cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, offered: Collection[str]
 ) -> dict[str, str]:
-    """Why each node fails. kube-scheduler counts equal texts into one event, so only the nearest miss has detail.
+    """Why each node fails. Equal texts are counted in one event, so only the nearest miss has detail.
 
     No text names a node or a time: one that changed with each attempt would itself cause the next attempt.
     """

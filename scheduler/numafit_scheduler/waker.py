@@ -1,7 +1,7 @@
 """Wakes pods that we turned down, once they can fit.
 
-kube-scheduler knows nothing of NRTs, and would leave such a pod for five minutes. Any update of the pod makes it
-try again, so we touch an annotation.
+kube-scheduler knows nothing of NRTs, and would leave such a pod for five minutes. Any update of the pod
+makes it try again, so we touch an annotation.
 """
 
 import asyncio

@@ -6,9 +6,9 @@ import threading
 import urllib.error
 import urllib.request
 from collections import Counter
+from urllib.parse import urlsplit
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from numafit_lab import ports
 from numafit_lab.api import NRTS, PODS, ApiError
 from numafit_lab.cluster import wait_for
 from tests import upstream_plugin
@@ -88,10 +88,7 @@ def fetch(node, path):
 
 
 def metric(node, name, **labels):
-    samples = (
-        s for family in text_string_to_metric_families(fetch(node, "/metrics")[1]) for s in family.samples
-    )
-    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+    return ports.metric(urlsplit(node.agent_url).port, name, **labels)
 
 
 def log_events(node):

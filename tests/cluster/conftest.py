@@ -32,6 +32,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
             value for value in getattr(item, "funcargs", {}).values() if isinstance(value, Cluster)
         ]
         for cluster in (*from_fixtures, *item.stash.get(STARTED, ())):
+            report.sections.append((cluster.extender.name, cluster.extender.log_tail(40)))
             for node in cluster.nodes:
                 report.sections.append((node.agent.name, node.agent.log_tail(40)))
                 report.sections.append((node.kubelet.name, node.kubelet.log_tail(10)))

@@ -155,5 +155,6 @@ def test_the_demo_runs_without_privileges(untouched_host):
     result = run([*as_user, *LAB, "demo"], env=untouched_host)
     assert result.returncode == 0, result.stderr
     assert re.search(r"nvidia.com/gpu +4 +4 +4 +3 +-1", result.stdout)
+    assert re.search(r"refused by the kubelet +[1-9][0-9]* +0 ", result.stdout)
     for received in ("PCIDEVICE_RDMA_HCA=0000:", "/dev/infiniband/uverbs", "/dev/nvidiactl"):
         assert received in result.stdout

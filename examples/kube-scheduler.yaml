@@ -1,0 +1,20 @@
+# For a second, stock kube-scheduler that runs beside `numafit scheduler` and serves `schedulerName: numafit`.
+# Its own pod must use the default scheduler, or it could not start while it is down.
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  # Run one copy: two extenders would not know of each other's reservations.
+  leaderElect: false
+profiles:
+  - schedulerName: numafit
+# With a sample of the nodes, a pod could be turned down although another node fits it.
+percentageOfNodesToScore: 100
+extenders:
+  - urlPrefix: http://127.0.0.1:9718
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    weight: 1
+    nodeCacheCapable: true
+    # A bind may wait 5 s for its node. Do not set `ignorable`: a declined bind would then go through anyway.
+    httpTimeout: 30s

@@ -1,0 +1,385 @@
+"""Cache, filter, bind and wake-ups, with the events and failures that a real cluster cannot be made to
+time.
+"""
+
+import asyncio
+import contextlib
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+from msgspec.structs import replace
+
+from numafit.admission import admit
+from numafit.eligibility import NodeFacts
+from numafit.kube.client import ApiError
+from numafit.node import Core, CpuLayout, Device, NodeState, Resource, Zone
+from numafit.nrt import codec, fingerprint, schema
+from numafit.policy import Policy
+from numafit_lab import companion
+from numafit_scheduler import binder, cache, objects, order, shortlist
+from numafit_scheduler.extender import Extender
+from numafit_scheduler.index import Index
+from numafit_scheduler.objects import Published
+from numafit_scheduler.settings import Settings
+
+GPU = "example.com/gpu"
+
+
+def state(*free, predictable=True):
+    """Zones of four GPUs, with so many free."""
+    gpus = tuple(
+        Device(f"g{z}{n}", (z,), 1, int(n < count)) for z, count in enumerate(free) for n in range(4)
+    )
+    zones = tuple(Zone(z) for z in range(len(free)))
+    cores = tuple(Core((z,), z, z) for z in range(len(free)))
+    return NodeState(
+        Policy("single-numa-node"), zones, CpuLayout(cores), frozenset(), (Resource(GPU, gpus, predictable),)
+    )
+
+
+def pod(name, gpus, **spec):
+    containers = [{"name": "app", "resources": {"limits": {GPU: gpus}}}]
+    document = {
+        "metadata": {"name": name, "namespace": "ns", "uid": name},
+        "spec": {"containers": containers, **spec},
+    }
+    return msgspec.convert(document, objects.Pod)
+
+
+def record(name, gpus, **fields):
+    return replace(objects.pod_record(pod(name, gpus)), **fields)
+
+
+def holding(before, *pods):
+    """The NRT that the agent publishes once the kubelet has admitted these pods."""
+    for each in pods:
+        admitted = admit(before, each.demand)
+        before = replace(admitted.next_state, pods={**before.pods, each.uid: admitted.holding})
+    return before
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class Api:
+    def __init__(self):
+        self.calls = asyncio.Queue()
+        self.error = None
+
+    async def send(self, method, path, body, kind, content_type=None):
+        self.calls.put_nowait((method, path.split("/")[6]))
+        if self.error:
+            raise self.error
+
+
+@pytest.fixture
+def api():
+    return Api()
+
+
+@pytest.fixture
+async def extender(api):
+    return Extender(Settings(), api)
+
+
+def publish(target, new, name="n"):
+    book = target.books.get(name)
+    target.on_topology(book and book.published, new if isinstance(new, Published) else Published(name, new))
+
+
+def free_gpus(target, name="n"):
+    return sum(device.free for device in target.index.nodes[name].state.resources[0].devices)
+
+
+async def turns():
+    """Lets every task run until it has to wait."""
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("nrt_first", [True, False])
+def test_a_pod_is_counted_once_whichever_event_comes_first(nrt_first):
+    view, bound = cache.Cache(Clock()), record("a", 3, node="n")
+    publish(view, state(4, 4))
+    steps = [lambda: publish(view, holding(state(4, 4), bound)), lambda: view.on_pod(None, bound)]
+    for step in steps if nrt_first else reversed(steps):
+        step()
+        assert free_gpus(view) == 5
+
+
+def test_only_the_nrt_frees_the_room_of_a_pod_that_it_has_shown():
+    view, bound = cache.Cache(Clock()), record("a", 3, node="n")
+    view.on_pod(None, bound)
+    publish(view, holding(state(4, 4), bound))
+    view.on_pod(bound, None)
+    assert free_gpus(view) == 5
+    publish(view, state(4, 4))
+    assert free_gpus(view) == 8
+
+
+@pytest.mark.parametrize(
+    ("change", "free"),
+    [
+        ({"terminating": True}, 5),
+        ({"started": True}, 5),
+        ({"started": True, "terminating": True}, 8),
+        ({"finished": True}, 8),
+    ],
+)
+def test_when_a_pod_stops_being_in_flight(change, free):
+    view, bound = cache.Cache(Clock()), record("a", 3, node="n")
+    publish(view, state(4, 4))
+    view.on_pod(None, bound)
+    view.on_pod(bound, replace(bound, **change))
+    assert free_gpus(view) == free
+
+
+def test_a_pod_that_takes_anothers_name_replaces_it():
+    view, old = cache.Cache(Clock()), record("a", 3, node="n")
+    publish(view, state(4, 4))
+    view.on_pod(None, old)
+    view.on_pod(old, record("a", 1, node="n", uid="new"))
+    assert free_gpus(view) == 7
+
+
+def test_a_reservation_that_no_bind_follows_expires():
+    clock = Clock()
+    view = cache.Cache(clock)
+    publish(view, state(4, 4))
+    view.reserve("a", "n", pod("a", 3).demand)
+    for clock.now, free in ((cache.RESERVATION_SECONDS, 5), (cache.RESERVATION_SECONDS + 1, 8)):
+        view.expire()
+        assert free_gpus(view) == free
+
+
+@pytest.mark.parametrize("ending", ["shown", "deleted"])
+def test_a_node_is_out_for_as_long_as_a_pod_is_overdue(ending):
+    clock, bound = Clock(), record("a", 3, node="n")
+    view = cache.Cache(clock)
+    publish(view, state(4, 4))
+    view.on_pod(None, bound)
+    clock.now = cache.DEAD_SECONDS + 1
+    view.expire()
+    assert ("n" in view.index.nodes, view.why_unknown("n")) == (False, cache.DEAD_AGENT)
+    publish(view, holding(state(4, 4), bound)) if ending == "shown" else view.on_pod(bound, None)
+    assert "n" in view.index.nodes
+
+
+def test_a_refused_shape_is_barred_until_the_nodes_state_changes():
+    view, bound = cache.Cache(Clock()), record("a", 2, node="n")
+    publish(view, state(4, 4))
+    view.on_pod(None, bound)
+    view.on_pod(bound, replace(bound, finished=True, reason="TopologyAffinityError"))
+    publish(view, replace(state(4, 4), pods={"unaligned": admit(state(4, 4), pod("x", 0).demand).holding}))
+    assert (view.index.fits("n", bound.demand), view.index.fits("n", pod("b", 1).demand)) == (False, True)
+    publish(view, state(4, 3))
+    assert view.index.fits("n", bound.demand)
+
+
+def test_nothing_is_kept_of_a_node_that_has_gone():
+    view, bound = cache.Cache(Clock()), record("a", 2, node="n")
+    publish(view, state(4, 4))
+    view.on_pod(None, bound)
+    view.on_topology(view.books["n"].published, None)
+    view.on_pod(bound, None)
+    assert (view.index.nodes, view.books) == ({}, {})
+
+
+def foreign(free, version, **attributes):
+    zones = [
+        {
+            "name": f"node-{z}",
+            "type": "Node",
+            "resources": [{"name": GPU, "capacity": 4, "allocatable": "4", "available": n}],
+        }
+        for z, n in enumerate(free)
+    ]
+    document = {
+        "metadata": {"name": "n", "resourceVersion": version},
+        "topologyPolicies": ["SingleNUMANodePodLevel"],
+        "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
+        "zones": [*zones, {"name": "socket-0", "type": "Socket"}],
+    }
+    return objects.published(msgspec.convert(document, objects.Topology))
+
+
+def test_another_exporters_nrt_includes_a_pod_by_its_fingerprint_or_by_being_newer_than_its_start():
+    clock, first, second = Clock(), record("a", 3, node="n"), record("b", 1, node="n")
+    view = cache.Cache(clock)
+    publish(view, foreign([4, 4], "1"))
+    assert view.index.nodes["n"].state.policy == Policy("single-numa-node", "pod")
+    view.on_pod(None, first)
+    clock.now = 60
+    view.expire()
+    assert free_gpus(view) == 5
+    publish(view, foreign([1, 4], "2", **{schema.FINGERPRINT: fingerprint.of([("ns", "a")])}))
+    assert free_gpus(view) == 5
+
+    view.on_pod(None, second)
+    publish(view, foreign([1, 4], "3"))
+    assert free_gpus(view) == 4
+    view.on_pod(second, replace(second, started=True))
+    publish(view, foreign([0, 4], "4"))
+    assert (free_gpus(view), view.books["n"].in_flight) == (4, {})
+
+
+def test_an_nrt_of_a_later_format_is_read_by_its_counts():
+    document = json.loads(
+        msgspec.json.encode(codec.encode(state(1, 3), ())).replace(
+            b'version","value":"1', b'version","value":"2'
+        )
+    )
+    found = objects.published(msgspec.convert({"metadata": {"name": "n"}, **document}, objects.Topology))
+    assert (found.names_pods, [device.free for device in found.state.resources[0].devices]) == (False, [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("free", "wanted", "safe"),
+    [
+        pytest.param((4, 4), [2] * 4, True, id="one shape"),
+        pytest.param((4, 4), [2] * 5, False, id="one too many"),
+        pytest.param((4, 4), [1, 2, 3], True, id="room in every order"),
+        pytest.param((3, 1), [3, 1], False, id="the small pod could take the large one's zone"),
+    ],
+)
+def test_which_pods_may_be_in_flight_together(free, wanted, safe):
+    index = Index()
+    assert order.is_safe(index, index.likeness(state(*free)), [pod("p", n).demand for n in wanted]) is safe
+
+
+async def test_a_bind_whose_order_matters_waits_for_the_nrt(extender, api):
+    publish(extender.cache, state(3, 1))
+    for name, gpus in (("large", 3), ("small", 1)):
+        assert (await extender.filter(pod(name, gpus), ["n"])).passed == ["n"]
+    # The second pod's call arrives first, and must not overtake.
+    small = asyncio.create_task(extender.bind("small", None, "n"))
+    await turns()
+    await extender.bind("large", None, "n")
+    await turns()
+    assert (api.calls.get_nowait(), api.calls.empty()) == (("POST", "large"), True)
+
+    publish(extender.cache, holding(state(3, 1), record("large", 3)))
+    await small
+    assert api.calls.get_nowait() == ("POST", "small")
+
+
+async def test_bind_checks_again_and_gives_the_room_back(extender, api):
+    publish(extender.cache, state(4, 0))
+    await extender.filter(pod("a", 3), ["n"])
+    publish(extender.cache, state(2, 0))
+    with pytest.raises(binder.BindError, match="wants 3"):
+        await extender.bind("a", None, "n")
+    assert (api.calls.empty(), extender.cache.books["n"].reserved) == (True, {})
+
+
+async def test_a_bind_gives_up_on_an_nrt_that_does_not_come(extender, monkeypatch):
+    monkeypatch.setattr(binder, "WAIT_SECONDS", 0)
+    publish(extender.cache, state(3, 1))
+    extender.on_pod(None, record("large", 3, node="n"))
+    with pytest.raises(binder.BindError, match="does not yet show"):
+        await extender.bind("small", record("small", 1), "n")
+
+
+@pytest.mark.parametrize(("status", "free"), [(409, 8), (500, 5), (None, 5)])
+async def test_room_stays_taken_unless_the_binding_is_known_to_have_failed(extender, api, status, free):
+    publish(extender.cache, state(4, 4))
+    api.error = ApiError("no", status)
+    with pytest.raises(ApiError):
+        await extender.bind("a", record("a", 3), "n")
+    assert free_gpus(extender.cache) == free
+
+
+PREFERS_RACK_B = {
+    "nodeAffinity": {
+        "preferredDuringSchedulingIgnoredDuringExecution": [
+            {
+                "weight": 1,
+                "preference": {"matchExpressions": [{"key": "rack", "operator": "In", "values": ["b"]}]},
+            }
+        ]
+    }
+}
+
+
+async def test_the_next_filter_call_learns_which_node_of_a_list_won(extender):
+    for name in "mn":
+        publish(extender.cache, state(4, 0), name)
+    assert len((await extender.filter(pod("soft", 4, affinity=PREFERS_RACK_B), ["m", "n"])).passed) == 2
+    following = asyncio.create_task(extender.filter(pod("next", 4), ["m", "n"]))
+    await turns()
+    await extender.bind("soft", None, "m")
+    assert (await following).passed == ["n"]
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"affinity": PREFERS_RACK_B},
+        {"topologySpreadConstraints": [{"topologyKey": "rack", "whenUnsatisfiable": "ScheduleAnyway"}]},
+    ],
+)
+async def test_a_long_list_keeps_the_node_that_the_pod_prefers_however_we_rank_it(extender, wish):
+    names = [f"n{number:03}" for number in range(3 * shortlist.LONG_LIST)]
+    for name in names:
+        publish(extender.cache, state(4, 4), name)
+        extender.cache.on_node(None, NodeFacts(name, {"rack": "b" if name == names[-1] else "a"}))
+    passed = (await extender.filter(pod("soft", 1, **wish), names)).passed
+    assert (len(passed), names[-1] in passed) == (shortlist.LONG_LIST, True)
+
+
+async def test_the_nearest_miss_is_explained_in_the_same_words_each_time(extender):
+    for name, free in (("far", (1, 1)), ("near", (3, 2))):
+        publish(extender.cache, state(*free), name)
+    first, second = [(await extender.filter(pod("a", 4), ["far", "near", "bare"])).failed for _ in range(2)]
+    assert first == second
+    assert "wants 4 in one NUMA zone, the most free is 3" in first["near"]
+    assert "no NodeResourceTopology" in first["bare"]
+
+
+@contextlib.asynccontextmanager
+async def waking(extender):
+    task = asyncio.create_task(extender.waker.run(extender.cache))
+    yield
+    task.cancel()
+
+
+async def test_only_pods_that_now_fit_a_node_they_were_offered_are_woken_by_priority(extender, api):
+    for name in ("n", "other"):
+        publish(extender.cache, state(0, 0), name)
+    waiting = [pod("too-big", 4), pod("old", 2), pod("urgent", 2, priority=9), pod("deleted", 2)]
+    for each in waiting:
+        await extender.filter(each, ["n"])
+    await extender.filter(pod("elsewhere", 2, nodeSelector={"a": "b"}), ["other"])
+    extender.on_pod(record("deleted", 2), None)
+    async with waking(extender):
+        publish(extender.cache, state(2, 0))
+        assert [await api.calls.get() for _ in range(2)] == [("PATCH", "urgent"), ("PATCH", "old")]
+        await turns()
+        assert api.calls.empty()
+
+
+async def test_room_for_one_pod_does_not_wake_a_thousand(extender, api):
+    publish(extender.cache, state(0, 0))
+    for number in range(1000):
+        await extender.filter(pod(f"p{number}", 2), ["n"])
+    async with waking(extender):
+        publish(extender.cache, state(2, 0))
+        _, first = await api.calls.get()
+        assert (await extender.filter(pod(first, 2), ["n"])).passed == ["n"]
+        extender.waker.wake_once(record("marker", 1))
+        woken = [first]
+        while woken[-1] != "marker":
+            woken.append((await api.calls.get())[1])
+    assert woken == ["p0", "p1", "p2", "p3", "p4", "marker"]
+
+
+def test_the_lab_runs_the_example_scheduler_configuration():
+    example = yaml.safe_load((Path(__file__).parents[3] / "examples" / "kube-scheduler.yaml").read_text())
+    assert example.items() >= companion.scheduler_config(f"http://{Settings().extender_address}").items()
