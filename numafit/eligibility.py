@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from numafit import quantity
+from numafit.admission import wording
 from numafit.demand import Demand
-from numafit.node import CPU, is_memory
+from numafit.node import CPU, MEMORY, is_memory
 from numafit.podspec import NodeSelectorTerm, PodSpec, Requirement, Toleration
 
 PODS = "pods"
@@ -44,6 +45,18 @@ def eligible(
 
     `requested` is the sum over the node's pods, with their number under `pods`.
     """
+    if objection := excluded(spec, node):
+        return objection
+    for name, amount in (*demand.requests, (PODS, 1)):
+        free = max(node.allocatable.get(name, 0) - requested.get(name, 0), 0)
+        if amount > free:
+            wanted = rounded(name, amount, up=True)
+            return Ineligible(f"{name}: wants {wanted}, the node has {rounded(name, free)} free", name)
+    return None
+
+
+def excluded(spec: PodSpec, node: NodeFacts) -> Ineligible | None:
+    """The part of `eligible` that does not depend on what the pod asks for."""
     if spec.node_name and spec.node_name != node.name:
         return Ineligible(f"the pod names the node {spec.node_name}")
     for key, value in (spec.node_selector or {}).items():
@@ -53,17 +66,17 @@ def eligible(
     if required and not any(matches(term, node) for term in required.node_selector_terms):
         return Ineligible("it does not match the pod's required node affinity")
     for taint in node.taints:
-        if taint.effect != "PreferNoSchedule" and not tolerates(spec, taint):
+        if repels(taint, spec):
             return Ineligible(
                 "it is cordoned" if taint == CORDON else f"it has the taint {taint.key}:{taint.effect}"
             )
-    for name, amount in (*demand.requests, (PODS, 1)):
-        free = max(node.allocatable.get(name, 0) - requested.get(name, 0), 0)
-        if amount > free:
-            return Ineligible(
-                f"{name}: wants {render(name, amount)}, the node has {render(name, free)} free", name
-            )
     return None
+
+
+def repels(taint: Taint, spec: PodSpec) -> bool:
+    """A pod that names its node meets no scheduler, and the kubelet minds only NoExecute."""
+    binding = taint.effect == "NoExecute" if spec.node_name else taint.effect != "PreferNoSchedule"
+    return binding and not tolerates(spec, taint)
 
 
 def matches(term: NodeSelectorTerm, node: NodeFacts) -> bool:
@@ -113,6 +126,16 @@ def amounts(quantities: Mapping[str, str]) -> dict[str, int]:
 
 
 def render(resource: str, amount: int) -> str:
+    """Exactly, as a manifest would have it."""
     if resource == CPU:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
-    return quantity.render_bytes(amount) if is_memory(resource) else str(amount)
+    return quantity.render_bytes(amount) if _is_bytes(resource) else str(amount)
+
+
+def rounded(resource: str, amount: int, *, up: bool = False) -> str:
+    """For a person. Round wants up and the rest down, so that a shortage never reads as enough."""
+    return wording.size(MEMORY, amount, round_up=up) if _is_bytes(resource) else render(resource, amount)
+
+
+def _is_bytes(resource: str) -> bool:
+    return is_memory(resource) or resource == "ephemeral-storage"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
-from numafit_cli import agent, config, inspect, lab, replay, scheduler, simulate
+from numafit_cli import agent, config, explain, inspect, lab, nodes, replay, scheduler, simulate
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,6 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("explain")(explain.command)
+app.command("nodes")(nodes.command)
 app.command("inspect")(inspect.command)
 app.command("replay")(replay.command)
 app.command("agent")(agent.command)

@@ -1,0 +1,226 @@
+"""`numafit explain`: where a pod fits, or why not and what would help."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numafit.errors import InputError
+from numafit_cli import output
+from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
+from numafit_scheduler.settings import Settings, Strategy
+
+if TYPE_CHECKING:
+    from numafit_scheduler.explain.advice import Advice
+    from numafit_scheduler.explain.binding import Binding
+    from numafit_scheduler.explain.grants import Grant
+    from numafit_scheduler.explain.report import Group, Report
+    from numafit_scheduler.explain.subject import Subject
+
+_DEFAULT = Settings()
+_GROUPS_SHOWN = 4
+_HEADINGS = {"fits": "Fits", "not-now": "Not now", "unsure": "Unsure", "never": "Never"}
+_VERDICTS = {
+    "not-now": "does not fit now, but would once there is room",
+    "unsure": "does not fit now, and whether it ever can is unsure",
+    "never": "can never fit on this cluster as it is",
+}
+_FATES = {
+    "admitted": "is {phase} on {node}",
+    "in-flight": "is bound to {node}, and not running yet",
+    "will-be-refused": "is bound to {node}, whose kubelet is expected to refuse it",
+    "refused": "was refused by the kubelet of {node}, and will not be tried again",
+    "succeeded": "has finished on {node}, and holds nothing",
+    "failed": "has failed on {node}, and holds nothing",
+    "node-gone": "is bound to {node}, but the cluster has no such node",
+}
+
+
+def command(
+    pod: Annotated[str | None, typer.Argument(metavar="[POD]", help="A pod of the cluster.")] = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option("--filename", "-f", metavar="FILE", help="Pods or workloads to try; - is stdin."),
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="By default, that of the kubeconfig's context.")
+    ] = None,
+    kubeconfig: KubeconfigOption = None,
+    strategy: Annotated[Strategy, typer.Option(help="As the scheduler has it.")] = _DEFAULT.strategy,
+    scheduler_name: Annotated[str, typer.Option(help="As the scheduler has it.")] = _DEFAULT.scheduler_name,
+    show_all: Annotated[bool, typer.Option("--all", help="Show every answer and every node's name.")] = False,
+    output_format: output.FormatOption = output.Format.TEXT,
+) -> None:
+    """Say where a pod fits, or why not and what would help. Exits with 1 unless it fits or runs."""
+    import asyncio
+
+    from numafit_scheduler.explain import load, report
+
+    with safe_messages():
+        if (pod is None) == (not files):
+            raise InputError("give either a pod's name or -f FILE")
+        if pod is not None:
+            subject, cache = asyncio.run(load.pod_and_cluster(kubeconfig, namespace, _pod_name(pod)))
+            subjects = [subject]
+        else:
+            subjects = [subject for name in files or () for subject in _read(name, namespace)]
+            cache = asyncio.run(load.cluster(kubeconfig))
+        reports = [report.explain(cache, each, Settings(scheduler_name, strategy)) for each in subjects]
+    ok = all(each.ok for each in reports)
+    if output_format is output.Format.JSON:
+        output.print_json({"ok": ok, "results": reports})
+    for position, each in enumerate(reports):
+        if output_format is output.Format.TEXT:
+            print_lines([*([""] if position else []), *lines(each, show_all=show_all)])
+        for warning in each.warnings:
+            _tell(f"warning: {each.kind} {each.name}: {warning}")
+    if len(reports) > 1:
+        _tell("note: each was tried alone; together they may not fit")
+    if unchecked := reports[0].not_checked:
+        _tell(f"note: not checked: {'; '.join(unchecked)}")
+    raise typer.Exit(0 if ok else 1)
+
+
+def _tell(message: str) -> None:
+    sys.stdout.flush()
+    typer.echo(output.printable(message), err=True)
+
+
+def _pod_name(argument: str) -> str:
+    kind, _, name = argument.rpartition("/")
+    if kind not in ("", "pod", "pods", "po") or not name.strip("."):
+        raise InputError(
+            f"{argument!r} is not a pod's name; for a file use -f FILE, "
+            "and for a workload `kubectl get KIND/NAME -o yaml | numafit explain -f -`"
+        )
+    if name.endswith((".yaml", ".yml", ".json")) and Path(argument).is_file():
+        raise InputError(f"{argument} is a file; use -f {argument}, or pod/{argument} for a pod of that name")
+    return name
+
+
+def _read(name: str, namespace: str | None) -> list[Subject]:
+    from msgspec.structs import replace
+
+    from numafit_scheduler.explain import manifests
+
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read: {error.strerror}") from error
+    manifest = manifests.parse(data, "stdin" if name == "-" else name)
+    for note in manifest.notes:
+        _tell(f"note: {note}")
+    return [replace(each, namespace=each.namespace or namespace or "") for each in manifest.subjects]
+
+
+def lines(report: Report, *, show_all: bool = False) -> Iterator[str]:
+    title = f"{report.kind} {report.namespace + '/' if report.namespace else ''}{report.name}"
+    if report.binding:
+        yield from _bound(title, report.binding)
+        if report.verdict:
+            yield from ("", f"A new pod like it {_verdict(report)}.")
+    elif replicas := report.replicas:
+        yield f"{title}: {replicas.fit:,} of {counted(replicas.wanted, 'replica')} fit now."
+        if replicas.fit < replicas.wanted:
+            yield f"With no other pods on the nodes, {replicas.fit_when_empty:,} would."
+        yield f"One replica {_verdict(report)}."
+    else:
+        yield f"{title} {_verdict(report)}."
+    for verdict, members in itertools.groupby(report.groups, key=lambda group: group.verdict):
+        groups = list(members)
+        yield from ("", f"{_HEADINGS[verdict]}: {counted(sum(len(g.nodes) for g in groups), 'node')}")
+        shown = groups if show_all or len(groups) <= _GROUPS_SHOWN + 1 else groups[:_GROUPS_SHOWN]
+        for group in shown:
+            yield from _group(group, show_all=show_all)
+        if rest := groups[len(shown) :]:
+            yield _rest(rest)
+    if report.advice:
+        yield from ("", "What would make it fit")
+        for advice in report.advice:
+            yield from _advice(advice)
+
+
+def _verdict(report: Report) -> str:
+    if report.verdict != "fits":
+        return _VERDICTS[str(report.verdict)]
+    fitting = [group for group in report.groups if group.verdict == "fits"]
+    total = sum(len(group.nodes) for group in fitting)
+    guess = " (approximate)" if fitting[0].approximate else ""
+    if total == 1:
+        return f"fits on {fitting[0].nodes[0]}{guess}"
+    pick = f"; numafit would pick {report.chosen}" if report.chosen else ""
+    return f"fits on {counted(total, 'node')}{pick}{guess}"
+
+
+def _bound(title: str, binding: Binding) -> Iterator[str]:
+    yield f"{title} {_FATES[binding.fate].format(phase=binding.phase, node=binding.node)}."
+    if said := ": ".join(filter(None, (binding.reason, binding.problem))):
+        yield f"  {said}"
+    if binding.fate in ("admitted", "in-flight"):
+        if binding.grants is None:
+            yield "  no NodeResourceTopology says what it holds"
+        else:
+            yield from (f"  {line}" for line in _grants(binding.grants))
+    yield from (f"  approximate: {cause}" for cause in binding.approximate)
+
+
+def _group(group: Group, *, show_all: bool) -> Iterator[str]:
+    from numafit_scheduler.explain import cautions
+
+    yield f"  {', '.join(group.nodes) if show_all else cautions.listed(group.nodes)}"
+    if group.problem:
+        kubelet = f" ({group.reason})" if str(group.reason).endswith("Error") else ""
+        yield f"    {group.problem}{kubelet}"
+    else:
+        yield from (f"    {line}" for line in _grants(group.grants))
+    if group.doubt:
+        yield f"    {group.doubt}"
+    if group.varies and group.problem:
+        yield "    may go either way: it depends on the kubelet's random choices"
+    elif group.varies:
+        yield "    the kubelet may pick other devices"
+    yield from (f"    approximate: {cause}" for cause in group.approximate)
+
+
+def _rest(groups: Sequence[Group]) -> str:
+    tally: Counter[str] = Counter()
+    for group in groups:
+        cause = f"for {group.resource}" if group.resource else "for other reasons"
+        tally[cause if group.problem else "with other CPUs or devices"] += len(group.nodes)
+    causes = ", ".join(f"{number:,} {cause}" for cause, number in tally.most_common())
+    guessed = sum(len(group.nodes) for group in groups if group.approximate)
+    return f"  and {causes}{f'; {guessed:,} approximate' if guessed else ''} (--all shows them)"
+
+
+def _grants(grants: Sequence[Grant]) -> Iterator[str]:
+    from numafit import eligibility
+
+    if not grants:
+        yield "nothing is pinned"
+    for grant in grants:
+        yield ("" if grant.container is None else f"container {grant.container}: ") + zones_named(grant.zones)
+        if grant.cpus:
+            yield f"  cpu: {grant.cpus}"
+        for block in grant.memory:
+            size = eligibility.rounded(block.type, block.size)
+            yield f"  {block.type}: {size} in {zones_named(block.numa)}"
+        if grant.memory_zones and not grant.memory:
+            yield f"  memory: {zones_named(grant.memory_zones)}"
+        for resource, devices in itertools.groupby(grant.devices, key=lambda each: each.resource):
+            names = (each.device + (f" x{each.slots}" if each.slots > 1 else "") for each in devices)
+            yield f"  {resource}: {', '.join(names)}"
+
+
+def _advice(advice: Advice) -> Iterator[str]:
+    when = "" if advice.now else " once that has room"
+    yield f"  - {advice.summary[0].upper()}{advice.summary[1:]}; it then fits on {advice.node}{when}."
+    for change in advice.changes:
+        amounts = f"{change.old or 'none'} -> {change.new or 'none'}"
+        yield f"      container {change.container}: {change.resource}: {amounts}"
+    yield from (f"      {pod}" for pod in advice.end_pods)

@@ -1,0 +1,158 @@
+"""The pods and workloads of a manifest file."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Generic, TypeVar
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from numafit.errors import InputError
+from numafit.podspec import Toleration
+from numafit_scheduler.explain import checking, documents
+from numafit_scheduler.explain.subject import GatedSpec, Subject
+
+Spec = TypeVar("Spec")
+_Count = Annotated[int, Meta(ge=0)]
+_MOST_FAULTS = 20
+# What the DaemonSet controller adds to each of its pods.
+_DAEMON_TOLERATIONS = tuple(
+    Toleration(f"node.kubernetes.io/{condition}", "Exists", effect=effect)
+    for effect, conditions in (
+        ("NoExecute", ("not-ready", "unreachable")),
+        ("NoSchedule", ("disk-pressure", "memory-pressure", "pid-pressure", "unschedulable")),
+    )
+    for condition in conditions
+)
+
+
+class _Metadata(Struct, frozen=True, rename="camel"):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = ""
+    annotations: dict[str, str] = {}
+
+
+class _Object(Struct, Generic[Spec], frozen=True):
+    spec: Spec
+    metadata: _Metadata = _Metadata()
+
+
+class _Daemons(Struct, frozen=True):
+    template: _Object[GatedSpec]
+
+
+class _Replicas(_Daemons, frozen=True):
+    replicas: _Count = 1
+
+
+class _Job(_Daemons, frozen=True):
+    parallelism: _Count = 1
+    completions: _Count | None = None
+
+
+class _CronJob(Struct, frozen=True, rename="camel"):
+    job_template: _Object[_Job]
+
+
+_KINDS: Mapping[str, type[_Object[Any]]] = {
+    "Pod": _Object[GatedSpec],
+    "Deployment": _Object[_Replicas],
+    "ReplicaSet": _Object[_Replicas],
+    "StatefulSet": _Object[_Replicas],
+    "DaemonSet": _Object[_Daemons],
+    "Job": _Object[_Job],
+    "CronJob": _Object[_CronJob],
+}
+_ROLLOUT = "minReadySeconds revisionHistoryLimit selector updateStrategy"
+_UNREAD: Mapping[type, str] = {
+    **checking.UNREAD,
+    **dict.fromkeys(_KINDS.values(), "apiVersion kind status"),
+    _Metadata: """creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation labels
+        managedFields ownerReferences resourceVersion selfLink uid""",
+    _Daemons: _ROLLOUT,
+    _Replicas: f"""{_ROLLOUT} ordinals paused persistentVolumeClaimRetentionPolicy podManagementPolicy
+        progressDeadlineSeconds serviceName strategy volumeClaimTemplates""",
+    _Job: """activeDeadlineSeconds backoffLimit backoffLimitPerIndex completionMode managedBy manualSelector
+        maxFailedIndexes podFailurePolicy podReplacementPolicy selector successPolicy suspend
+        ttlSecondsAfterFinished""",
+    _CronJob: """concurrencyPolicy failedJobsHistoryLimit schedule startingDeadlineSeconds
+        successfulJobsHistoryLimit suspend timeZone""",
+}
+
+
+class Manifest(Struct, frozen=True):
+    subjects: tuple[Subject, ...]
+    notes: tuple[str, ...]
+    """What was passed over."""
+
+
+def parse(data: bytes, source: str) -> Manifest:
+    """Raises one InputError with a line per fault, also if the file has no pod or workload."""
+    subjects, notes, faults = [], [], []
+    for where, item in _objects(documents.read(data, source), source):
+        kind = item.get("kind")
+        if not isinstance(kind, str):
+            faults.append(f"{where}: kind: is missing")
+        elif not _is_built_in(item) or not (meant := checking.near(kind, _KINDS)):
+            notes.append(f"{where}: passed over the kind {kind} of {item.get('apiVersion', 'no apiVersion')}")
+        elif meant != kind:
+            faults.append(f"{where}: kind: {kind!r} is unknown; did you mean {meant!r}?")
+        else:
+            checker = checking.Checker(where, _UNREAD)
+            if found := checker.convert(item, _KINDS[kind]):
+                subjects.append(_subject(kind, found))
+            notes += checker.notes
+            faults += checker.faults
+    if len(faults) > _MOST_FAULTS:
+        faults[_MOST_FAULTS:] = [f"and {len(faults) - _MOST_FAULTS} more faults"]
+    if not (faults or subjects):
+        faults = [f"{source}: holds none of {', '.join(_KINDS)}", *notes]
+    if faults:
+        raise InputError("\n".join(faults))
+    return Manifest(tuple(subjects), tuple(notes))
+
+
+def _objects(values: list[object], source: str) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Each object with its place in the file; those of a List in the List's stead."""
+    for number, value in enumerate(values, 1):
+        where = f"{source}: document {number}"
+        kind = value.get("kind") if isinstance(value, dict) else None
+        if isinstance(value, dict) and isinstance(kind, str) and kind.endswith("List") and "items" in value:
+            # The API server leaves the kind out of a PodList's items.
+            implied, value = {"kind": kind.removesuffix("List") or None}, value["items"] or []
+            if not isinstance(value, list):
+                raise InputError(f"{where}: items: expected a list")
+        else:
+            implied = {}
+        places = (
+            [(f"{where}, item {n}", item) for n, item in enumerate(value, 1)]
+            if isinstance(value, list)
+            else [(where, value)]
+        )
+        for place, item in places:
+            if item and isinstance(item, dict):
+                yield place, implied | item
+            elif item:
+                raise InputError(f"{place}: expected a Kubernetes object, with `kind` and `spec`")
+
+
+def _is_built_in(item: Mapping[str, object]) -> bool:
+    """Volcano, for one, has a `Job` of its own."""
+    return "." not in str(item.get("apiVersion")).rpartition("/")[0]
+
+
+def _subject(kind: str, found: _Object[Any]) -> Subject:
+    inner = found.spec.job_template.spec if isinstance(found.spec, _CronJob) else found.spec
+    pod: _Object[GatedSpec] = inner.template if isinstance(inner, _Daemons) else found
+    spec, replicas = pod.spec, None
+    if isinstance(inner, _Replicas):
+        replicas = inner.replicas
+    elif isinstance(inner, _Job):
+        replicas = (
+            inner.parallelism if inner.completions is None else min(inner.parallelism, inner.completions)
+        )
+    elif isinstance(inner, _Daemons):
+        spec = replace(spec, tolerations=(*(spec.tolerations or ()), *_DAEMON_TOLERATIONS))
+    metadata = found.metadata
+    name = metadata.name or metadata.generate_name or "(unnamed)"
+    return Subject(kind, name, spec, metadata.namespace, pod.metadata.annotations, replicas, spec.gates)

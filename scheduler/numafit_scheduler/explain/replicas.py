@@ -1,0 +1,49 @@
+"""How many of a workload's pods fit."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit import eligibility
+from numafit.admission import Admitted
+from numafit.demand import Demand
+from numafit.podspec import PodSpec
+from numafit_scheduler.explain import answers, view
+from numafit_scheduler.explain.view import NodeView
+
+
+class Replicas(Struct, frozen=True):
+    wanted: int
+    fit: int
+    fit_when_empty: int
+    """On the nodes with no other pods, and at least `fit`. Neither number goes beyond `wanted`."""
+
+
+def count(nodes: Sequence[NodeView], spec: PodSpec, demand: Demand, wanted: int | None) -> Replicas:
+    """`wanted` is None for a DaemonSet. Replicas are alike, so their order over the nodes does not matter."""
+    per_node = wanted or 1
+    if wanted is None:
+        nodes = [node for node in nodes if not eligibility.excluded(spec, node.facts)]
+        wanted = len(nodes)
+    fit = when_empty = 0
+    for node in nodes:
+        fit += _held(node, spec, demand, min(per_node, wanted - fit))
+    for node in nodes:
+        if fit < wanted > when_empty:
+            empty = view.vacated(answers.settled(node))
+            when_empty += _held(empty, spec, demand, min(per_node, wanted - when_empty))
+    return Replicas(wanted, fit, max(fit, when_empty))
+
+
+def _held(node: NodeView, spec: PodSpec, demand: Demand, most: int) -> int:
+    for held in range(most):
+        result = view.trial(node, spec, demand)
+        if not view.is_yes(result, demand):
+            return held
+        requested = dict(node.requested)
+        for name, amount in (*demand.requests, (eligibility.PODS, 1)):
+            requested[name] = requested.get(name, 0) + amount
+        state = result.next_state if isinstance(result, Admitted) else node.state
+        node = replace(node, state=state, requested=requested)
+    return most

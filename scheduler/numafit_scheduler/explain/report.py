@@ -1,0 +1,128 @@
+"""All that `numafit explain` has to say about one pod or workload. Its fields are the JSON's keys."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from numafit import demand as demands
+from numafit import eligibility
+from numafit import settings as spelling
+from numafit.demand import Demand
+from numafit.errors import InputError
+from numafit.podspec import PodSpec
+from numafit_scheduler import shortlist
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.explain import advice as advising
+from numafit_scheduler.explain import answers, cautions, view
+from numafit_scheduler.explain import binding as bindings
+from numafit_scheduler.explain import replicas as counting
+from numafit_scheduler.explain.advice import Advice
+from numafit_scheduler.explain.answers import Answer, Outlook
+from numafit_scheduler.explain.binding import Binding, Fate
+from numafit_scheduler.explain.replicas import Replicas
+from numafit_scheduler.explain.subject import Subject
+from numafit_scheduler.explain.view import NodeView
+from numafit_scheduler.extender import STRATEGY_ANNOTATION
+from numafit_scheduler.settings import Settings, Strategy
+
+
+class Group(Answer, frozen=True):
+    nodes: tuple[str, ...] = ()
+
+
+class Report(Struct, frozen=True):
+    kind: str
+    namespace: str
+    name: str
+    ok: bool
+    """It runs, or all its replicas fit."""
+    verdict: Outlook | None = None
+    """For one more pod like it; None for a bound pod that the kubelet has not turned away."""
+    binding: Binding | None = None
+    replicas: Replicas | None = None
+    chosen: str | None = None
+    """The node that numafit would pick; None if kube-scheduler's own scoring has a say."""
+    groups: tuple[Group, ...] = ()
+    """Best first."""
+    advice: tuple[Advice, ...] = ()
+    warnings: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
+
+
+def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
+    """Raises InputError for an annotation that the extender would turn down."""
+    spec, status = subject.spec, subject.status
+    demand = demands.of(spec, status.qos_class if status else None)
+    binding = bindings.of(cache, subject, status, demand) if status and spec.node_name else None
+    warnings = tuple(cautions.about_alignment(spec, demand))
+    head = subject.kind, subject.namespace, subject.name
+    if binding and binding.fate not in (Fate.REFUSED, Fate.WILL_BE_REFUSED):
+        return Report(*head, binding.ok, binding=binding, warnings=warnings)
+    if binding:
+        spec = replace(spec, node_name=None)
+
+    nodes = view.nodes(cache)
+    judge = answers.Judge(cache, spec, demand)
+    answered = {node.name: judge.answer(node) for node in nodes}
+    fitting = {name for name, answer in answered.items() if answer.verdict is Outlook.FITS}
+    chosen = _chosen(cache, spec, demand, _strategy(subject, demand, settings), fitting)
+    verdict = min((each.verdict for each in answered.values()), key=_RANKS.__getitem__, default=Outlook.NEVER)
+    nearest = sorted(nodes, key=lambda node: answers.missing_share(cache, node, demand))
+    replicas = None
+    if subject.replicas is not None or subject.on_every_node:
+        replicas = counting.count(nodes, spec, demand, subject.replicas)
+    stuck = _stuck(nearest, spec, fitting, everywhere=subject.on_every_node)
+    can_wait = any(answered[node.name].verdict is Outlook.NOT_NOW for node in stuck)
+    return Report(
+        *head,
+        ok=bool(fitting) and not binding and not (replicas and replicas.fit < replicas.wanted),
+        verdict=verdict,
+        binding=binding,
+        replicas=replicas,
+        chosen=None if subject.on_every_node else chosen,
+        groups=_groups(nearest, answered, chosen),
+        advice=tuple(advising.advise(stuck, spec, demand, can_wait=can_wait)),
+        warnings=(
+            *cautions.about_scheduling(subject, demand, settings.scheduler_name),
+            *warnings,
+            *cautions.about_cluster(spec, demand, nodes),
+        ),
+        not_checked=cautions.NOT_CHECKED + (() if status else cautions.NOT_CHECKED_IN_FILES),
+    )
+
+
+_RANKS = {outlook: rank for rank, outlook in enumerate(Outlook)}
+
+
+def _stuck(nodes: list[NodeView], spec: PodSpec, fitting: set[str], *, everywhere: bool) -> list[NodeView]:
+    """The nodes for which advice is due."""
+    if everywhere and fitting:
+        return [n for n in nodes if n.name not in fitting and not eligibility.excluded(spec, n.facts)]
+    return [] if fitting else nodes
+
+
+def _strategy(subject: Subject, demand: Demand, settings: Settings) -> Strategy:
+    wish = subject.annotations.get(STRATEGY_ANNOTATION) if demand.may_need_alignment else None
+    try:
+        return Strategy(wish or settings.strategy)
+    except ValueError:
+        hint = spelling.suggest(str(wish), [strategy.value for strategy in Strategy])
+        problem = f"the annotation {STRATEGY_ANNOTATION} is not valid, so the pod cannot be scheduled"
+        raise InputError(f"{subject.kind} {subject.name}: {problem}; {hint}") from None
+
+
+def _chosen(cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, fitting: set[str]) -> str | None:
+    if len(fitting) == 1:
+        return next(iter(fitting))
+    if not (fitting and demand.may_need_alignment) or shortlist.has_soft_preferences(spec, cache.soft_taints):
+        return None
+    best = cache.index.best(demand, strategy, fitting)
+    return best.node if best else None
+
+
+def _groups(nodes: Sequence[NodeView], answered: dict[str, Answer], chosen: str | None) -> tuple[Group, ...]:
+    members: dict[Answer, list[str]] = {}
+    for node in sorted(nodes, key=lambda node: (_RANKS[answered[node.name].verdict], node.name != chosen)):
+        members.setdefault(answered[node.name], []).append(node.name)
+    return tuple(Group(**asdict(answer), nodes=tuple(names)) for answer, names in members.items())

@@ -1,0 +1,44 @@
+"""What is to be explained: a pod of the cluster, or a pod or workload from a file."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from numafit.podspec import PodSpec
+
+
+class Status(Struct, frozen=True, rename="camel"):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    qos_class: str | None = None
+
+
+class Subject(Struct, frozen=True):
+    kind: str
+    name: str
+    spec: PodSpec
+    namespace: str = ""
+    annotations: Mapping[str, str] = {}
+    replicas: int | None = None
+    """None for a Pod, and for a DaemonSet, whose number follows from the nodes."""
+    gates: tuple[str, ...] = ()
+    uid: str = ""
+    status: Status | None = None
+    """None if it comes from a file."""
+
+    @property
+    def on_every_node(self) -> bool:
+        return self.kind == "DaemonSet"
+
+
+class Gate(Struct, frozen=True):
+    name: str
+
+
+class GatedSpec(PodSpec, frozen=True, rename="camel"):
+    scheduling_gates: tuple[Gate, ...] = ()
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return tuple(gate.name for gate in self.scheduling_gates)
