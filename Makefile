@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install demo bench setup proto lock
+.PHONY: test lint test-install test-differential demo bench setup proto lock
 .NOTPARALLEL:
 
 test: lint test-install
@@ -17,11 +17,14 @@ lint: setup
 test-install: setup
 	tests/install.sh
 
+test-differential: setup
+	NUMAFIT_DIFFERENTIAL_PODS=10000 pytest --timeout 0 -s tests/cluster/test_admission_differential.py
+
 demo: setup
 	numafit lab demo
 
 bench: setup
-	python -m benchmarks.agent
+	for part in agent admission placement scale simulate; do python -m benchmarks.$$part || exit; done
 
 setup: $(VENV)/.installed
 

@@ -4,6 +4,7 @@ kind: Pod
 metadata:
   name: trainer
 spec:
+  schedulerName: numafit
   restartPolicy: Never
   containers:
     - name: trainer

@@ -80,10 +80,14 @@ class Cache:
 
     @property
     def index(self) -> Index:
-        self._refresh()
+        self.refresh()
         return self._index
 
-    def _refresh(self) -> None:
+    @property
+    def is_stale(self) -> bool:
+        return bool(self._stale)
+
+    def refresh(self) -> None:
         while self._stale:
             self._rebuild(self._stale.pop())
 
@@ -188,7 +192,7 @@ class Cache:
 
     def expire(self) -> None:
         """To be called about once a second."""
-        self._refresh()
+        self.refresh()
         now = self._clock()
         for name in list(self._busy):
             book = self.books[name]
@@ -211,8 +215,8 @@ class Cache:
         )
 
     def _changing(self, name: str) -> Book:
-        self._stale.add(name)
         self._on_change(name)
+        self._stale.add(name)
         return self.books.get(name) or self.books.setdefault(name, Book())
 
     def _rebuild(self, name: str) -> None:

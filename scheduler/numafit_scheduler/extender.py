@@ -34,14 +34,17 @@ class Filtered(Struct, frozen=True):
 
 class Extender:
     def __init__(self, settings: Settings, api: Client) -> None:
-        signals = Signals()
+        loop, signals = asyncio.get_running_loop(), Signals()
         self.waker = Waker(api)
 
         def on_change(name: str) -> None:
             signals.send(name)
             self.waker.node_changed(name)
+            if not self.cache.is_stale:
+                # Between requests, so that no pod waits for it.
+                loop.call_soon(self.cache.refresh)
 
-        self.cache = Cache(asyncio.get_running_loop().time, on_change)
+        self.cache = Cache(loop.time, on_change)
         self.verdicts: Counter[str] = Counter()
         self._settings = settings
         self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
