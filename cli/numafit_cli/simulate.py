@@ -1,5 +1,6 @@
 """`numafit simulate`."""
 
+import gc
 import sys
 from functools import partial
 from pathlib import Path
@@ -66,6 +67,8 @@ def _compare(scenario: "Scenario") -> "Comparison":
 
     from numafit_scheduler.simulation import run
 
+    # The run makes millions of values and hardly a cycle; collecting as often as usual takes an eighth of it.
+    gc.set_threshold(100_000)
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
         stock, numafit = (
             partial(bar.advance, bar.add_task(name, total=scenario.pods)) for name in ("stock", "numafit")

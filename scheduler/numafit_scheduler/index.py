@@ -7,6 +7,7 @@ are alike. A node's change costs each shape one new estimate, when that shape is
 import bisect
 from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Iterator
+from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -35,6 +36,12 @@ class Fit(Struct, frozen=True):
     node: str
     cost: float
     admitted: Admitted
+
+
+class _Key(Struct, frozen=True, cache_hash=True):
+    """Hashing a state is slow, and a weak dictionary would do it three times."""
+
+    parts: tuple[object, ...]
 
 
 class Likeness:
@@ -84,11 +91,11 @@ class Index:
         self.lookups: Counter[tuple[str, str]] = Counter()
         """By what was looked for (`rank` or `verdict`) and `hit` or `miss`."""
         self._barred: dict[str, frozenset[Demand]] = {}
-        self._alike: WeakValueDictionary[object, Likeness] = WeakValueDictionary()
+        self._alike: WeakValueDictionary[_Key, Likeness] = WeakValueDictionary()
         self._rankings: OrderedDict[tuple[Demand, Strategy], _Ranking] = OrderedDict()
 
     def likeness(self, state: NodeState) -> Likeness:
-        key = state.policy, state.zones, state.cpus, state.free_cpus, state.resources
+        key = _Key((state.policy, state.zones, state.cpus, state.free_cpus, state.resources))
         return self._alike.setdefault(key, Likeness(state))
 
     def put(self, name: str, likeness: Likeness | None, barred: frozenset[Demand] = frozenset()) -> None:
@@ -191,7 +198,7 @@ class Index:
     def _ranking(self, demand: Demand, strategy: Strategy) -> _Ranking:
         ranking = self._rankings.get((demand, strategy))
         if ranking is None:
-            costs = {each: _estimate(each, demand, strategy) for each in set(self.nodes.values())}
+            costs = {each: _estimate(each.room, demand, strategy, False) for each in set(self.nodes.values())}
             ranking = self._rankings[demand, strategy] = _Ranking(
                 {name: costs[each] for name, each in self.nodes.items()}
             )
@@ -202,7 +209,7 @@ class Index:
             self._rankings.move_to_end((demand, strategy))
             for name in ranking.changed:
                 likeness = self.nodes.get(name)
-                cost = _estimate(likeness, demand, strategy, graded=ranking.graded) if likeness else None
+                cost = _recalled(likeness.room, demand, strategy, ranking.graded) if likeness else None
                 ranking.move(name, cost)
             misses = min(len(ranking.changed), len(self.nodes))
             ranking.changed.clear()
@@ -239,9 +246,12 @@ def _in_order(ranking: _Ranking) -> Iterator[tuple[float, str]]:
         position = position + 1 if unmoved else bisect.bisect_right(order, entry)
 
 
-def _estimate(likeness: Likeness, demand: Demand, strategy: Strategy, *, graded: bool = False) -> float:
-    before = likeness.room
+def _estimate(before: room.Room, demand: Demand, strategy: Strategy, graded: bool) -> float:
     wanted = room.need(before.hardware, demand)
     if not room.allows(before, wanted):
         return _UNFIT + room.shortfall(before, wanted) if graded else _UNFIT
     return scoring.cost(strategy, before, room.likely_after(before, wanted)) + _UNSERVED * wanted.unserved
+
+
+# Nodes pass through the same counts again and again. A new shape goes round this, so as not to flush it.
+_recalled = lru_cache(maxsize=1 << 16)(_estimate)

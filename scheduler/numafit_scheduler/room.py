@@ -15,6 +15,8 @@ from numafit.policy import Policy
 Counts = tuple[int, ...]
 """One number for each of the hardware's columns."""
 Zones = tuple[Counts, ...]
+_Resources = tuple[tuple[str, bool, tuple[tuple[tuple[int, ...], int], ...]], ...]
+"""Each one's name, whether it is distinct, and the zones and slots of its devices."""
 
 
 class Kind(Struct, frozen=True, cache_hash=True):
@@ -40,8 +42,7 @@ class Hardware(Struct, frozen=True, cache_hash=True):
     count.
     """
     cpus: CpuLayout
-    devices: tuple[tuple[str, tuple[int, ...], int], ...]
-    """Each device's resource, zones and slots."""
+    resources: _Resources
     zone_ids: tuple[int, ...]
 
 
@@ -100,7 +101,7 @@ def _hardware(
     policy: Policy,
     cpus: CpuLayout,
     zones: tuple[tuple[int, Amounts], ...],
-    resources: tuple[tuple[str, bool, tuple[tuple[tuple[int, ...], int], ...]], ...],
+    resources: _Resources,
 ) -> Hardware:
     ids = tuple(number for number, _ in zones)
     capacity: dict[str, list[int]] = {}
@@ -124,7 +125,7 @@ def _hardware(
         _shared(Kind(policy, tuple(capacity), served, tuple(distinct), regular)),
         tuple(zip(*capacity.values(), strict=True)),
         cpus,
-        tuple((name, numa, slots) for name, _, devices in resources for numa, slots in devices),
+        resources,
         ids,
     )
 
