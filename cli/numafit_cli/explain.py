@@ -13,7 +13,7 @@ import typer
 
 from numafit.errors import InputError
 from numafit_cli import output
-from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
+from numafit_cli.nodes import KubeconfigOption, counted, print_json, print_lines, safe_messages, zones_named
 from numafit_scheduler.settings import Settings, Strategy
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _DEFAULT = Settings()
 _GROUPS_SHOWN = 4
 _HEADINGS = {"fits": "Fits", "not-now": "Not now", "unsure": "Unsure", "never": "Never"}
 _VERDICTS = {
-    "not-now": "does not fit now, but would once there is room",
+    "not-now": "does not fit now, but can later",
     "unsure": "does not fit now, and whether it ever can is unsure",
     "never": "can never fit on this cluster as it is",
 }
@@ -74,7 +74,7 @@ def command(
         reports = [report.explain(cache, each, Settings(scheduler_name, strategy)) for each in subjects]
     ok = all(each.ok for each in reports)
     if output_format is output.Format.JSON:
-        output.print_json({"ok": ok, "results": reports})
+        print_json({"ok": ok, "results": reports})
     for position, each in enumerate(reports):
         if output_format is output.Format.TEXT:
             print_lines([*([""] if position else []), *lines(each, show_all=show_all)])

@@ -91,7 +91,7 @@ def parse(data: bytes, source: str) -> Manifest:
     subjects, notes, faults = [], [], []
     for where, item in _objects(documents.read(data, source), source):
         kind = item.get("kind")
-        if not isinstance(kind, str):
+        if not (kind and isinstance(kind, str)):
             faults.append(f"{where}: kind: is missing")
         elif not _is_built_in(item) or not (meant := checking.near(kind, _KINDS)):
             notes.append(f"{where}: passed over the kind {kind} of {item.get('apiVersion', 'no apiVersion')}")
