@@ -1,6 +1,8 @@
 """Recordings of pods added to and deleted from one node, and the model's account of each step."""
 
+import codecs
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -116,10 +118,15 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
 def decode(text: bytes) -> Recording:
     """Raises InputError, naming the place."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+
+    def line(offset: re.Match[str]) -> str:
+        return "(line {})".format(text.count(b"\n", 0, int(offset[1])) + 1)
+
     try:
-        return msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=Recording)
+        return msgspec.json.decode(text, type=Recording)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(str(error)) from error
+        raise InputError(re.sub(r"\(byte (\d+)\)", line, str(error))) from error
 
 
 def initial_state(recording: Recording) -> NodeState:
@@ -226,7 +233,7 @@ def replay(recording: Recording) -> Iterator[tuple[Entry, str]]:
 
 def _demand(spec: PodSpec, place: str) -> Demand:
     names = spec.container_names
-    if not spec.containers or len(set(names)) < len(names):
+    if not spec.containers or not all(names) or len(set(names)) < len(names):
         raise InputError(f"a pod needs containers, each with a name of its own{place}")
     try:
         return demand.of(spec)

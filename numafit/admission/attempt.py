@@ -170,7 +170,9 @@ class Attempt:
 
     def refused(self, refusal: Refused, container: int | None) -> Refused:
         books = self.books
-        if books.kept or books.reusable:
-            zones = memory_manager.refunded(books.zones, books.reusable + books.kept)
-            refusal = replace(refusal, zones_after=zones if zones != self.state.zones else None)
+        if charged := books.reusable + books.kept:
+            zones = memory_manager.refunded(books.zones, charged)
+            refusal = replace(
+                refusal, charged=charged, zones_after=zones if zones != self.state.zones else None
+            )
         return replace(refusal, container=container)

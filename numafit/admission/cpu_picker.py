@@ -10,7 +10,7 @@ def pick(topology: CpuTopology, rules: Rules, pool: Cpus, count: int) -> Cpus:
     group = topology.threads_per_core if rules.whole_cores else 1
     if rules.across_zones and count and count % group == 0:
         return _distributed(topology, pool, count, group)
-    if count == len(pool):
+    if count == len(pool) and not topology.has_uneven_sockets:
         return pool
     packing = _Packing(topology, pool, count)
     if count >= topology.smallest_unit:
@@ -21,17 +21,19 @@ def pick(topology: CpuTopology, rules: Rules, pool: Cpus, count: int) -> Cpus:
         packing.take_by_id()
     else:
         packing.take_cores_then_threads()
-    return pool - packing.pool
+    return packing.taken
 
 
 class _Packing:
-    __slots__ = ("needed", "pool", "topology")
+    __slots__ = ("needed", "pool", "taken", "topology")
 
     def __init__(self, topology: CpuTopology, pool: Cpus, needed: int) -> None:
         self.topology, self.pool, self.needed = topology, pool, needed
+        self.taken: Cpus = frozenset()
 
     def _take(self, cpus: Cpus) -> None:
         self.pool -= cpus
+        self.taken |= cpus
         self.needed -= len(cpus)
 
     def _cells(self) -> list[tuple[int, int, Cpus, tuple[Cpus, ...]]]:
@@ -59,7 +61,14 @@ class _Packing:
             if zones:
                 self._take_whole([topology.zones[zone] for zone in self.zones()])
             else:
-                self._take_whole([cpus for cpus in self._sockets() if len(cpus) == topology.cpus_per_socket])
+                self._take_sockets()
+
+    def _take_sockets(self) -> None:
+        # A socket counts as free when it has as many free CPUs as the average one has in all. The kubelet
+        # then takes the whole of a larger socket, reserved CPUs and other pods' included.
+        for cpus in self._sockets():
+            if len(cpus & self.pool) == self.topology.cpus_per_socket and len(cpus) <= self.needed:
+                self._take(cpus)
 
     def _take_whole(self, units: list[Cpus]) -> None:
         for cpus in units:
@@ -135,4 +144,4 @@ def _packed(topology: CpuTopology, pool: Cpus, count: int) -> Cpus:
     if count >= topology.smallest_unit:
         packing.take_zones_and_sockets()
     packing.take_cores_then_threads()
-    return pool - packing.pool
+    return packing.taken

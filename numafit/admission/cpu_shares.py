@@ -58,7 +58,6 @@ class _Split:
         """The zones that get a share, and those that get the remainder."""
         free, group, share = self._free, self._group, self._share
         all_squares = sum(cpus * cpus for cpus in free)
-        may_hang = any(cpus % group for cpus in free)
         least, best, best_extra = math.inf, Members(), Members()
         for members in combinations(range(len(free)), self._width):
             if _overwrites(members, best):
@@ -70,6 +69,8 @@ class _Split:
                 continue
             left = {zone: free[zone] - share for zone in members}
             squares = all_squares - share * (2 * sum(sizes) - share * len(sizes))
+            # The kubelet can hang on a subset that is not the best, if half cores make it look large enough.
+            may_hang = sum(cpus % group for cpus in left.values() if group <= cpus < self._remainder) >= group
             if may_hang or self._deviation(squares - self._most_saved(list(left.values()))) < least:
                 deviation, extra = self._best_remainder(left, squares)
                 if deviation < least:

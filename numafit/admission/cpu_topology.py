@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
+from numafit.admission import masks
 from numafit.node import Core, CpuLayout
 
 Cpus = frozenset[int]
@@ -15,7 +16,7 @@ class CpuTopology:
         self.cpus = frozenset(cpu for core in cores for cpu in core.cpus)
         self.zones = _grouped(cores, lambda core: core.numa)
         self.sockets = _grouped(cores, lambda core: core.socket)
-        self.zone_bits = tuple((1 << zone, cpus) for zone, cpus in self.zones.items())
+        self.zone_bits = tuple((masks.of((zone,)), cpus) for zone, cpus in self.zones.items())
         self.zone_mask = sum(bit for bit, _ in self.zone_bits)
         self.socket_masks = tuple(
             (sum(bit for bit, members in self.zone_bits if members & cpus), cpus)
@@ -25,6 +26,7 @@ class CpuTopology:
         self.threads_per_core = len(self.cpus) // len(cores) if cores else 1
         self.cpus_per_socket = len(self.cpus) // len(self.sockets) if cores else 0
         self.has_uneven_cores = any(len(core.cpus) != self.threads_per_core for core in cores)
+        self.has_uneven_sockets = any(len(cpus) != self.cpus_per_socket for cpus in self.sockets.values())
         self.beside_reserved = frozenset(
             cpu for core in cores if not layout.reserved.isdisjoint(core.cpus) for cpu in core.cpus
         )

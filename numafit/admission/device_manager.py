@@ -91,7 +91,7 @@ def is_forced(offered: Slots, count: int) -> bool:
 
 
 def draws(resource: Resource, offered: Slots, count: int, *, by_locality: bool) -> Iterator[Slots]:
-    """Every way to draw `count` slots. With `by_locality`, one-slot devices of one locality count as alike."""
+    """Every way to draw `count` slots. With `by_locality`, one-slot devices of one locality are alike."""
     kinds: dict[Hashable, list[Device]] = {}
     for device in resource.devices:
         if device.name in offered:

@@ -15,11 +15,13 @@ It may err towards yes, except when none are to come.
 # Up to this many zones, the kubelet's default limit, every search is short and runs to its end.
 _FEW_ZONES = 8
 _STEPS_ON_MANY_ZONES = 2500
+# A plugin can name any number as a device's zone.
+_KERNEL_ZONE_LIMIT = 1024
 
 
 @lru_cache(maxsize=4096)
 def of(ids: tuple[int, ...]) -> int:
-    return sum(1 << zone for zone in set(ids) if zone >= 0)
+    return sum(1 << zone for zone in set(ids) if 0 <= zone < _KERNEL_ZONE_LIMIT)
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ def release(state: NodeState, holding: Holding) -> NodeState:
     return replace(
         state,
         zones=refunded(state.zones, holding.memory),
-        free_cpus=state.free_cpus | holding.cpus if holding.cpus else state.free_cpus,
+        free_cpus=state.free_cpus | (holding.cpus - state.cpus.reserved) if holding.cpus else state.free_cpus,
         resources=resources,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from numafit.node import Holding, NodeState, Zone
+from numafit.node import Holding, MemoryBlock, NodeState, Zone
 
 TOPOLOGY_ERROR = "TopologyAffinityError"
 SMT_ERROR = "SMTAlignmentError"
@@ -56,8 +56,10 @@ class Refused(Struct, frozen=True):
     permanent: bool = False
     """It holds whatever is free on this node."""
     unmodelled: tuple[str, ...] = ()
+    charged: tuple[MemoryBlock, ...] = ()
+    """The memory of the containers before the refused one, refunded at the next admission."""
     zones_after: tuple[Zone, ...] | None = None
-    """The zones, if charging and refunding the containers before the refused one leaves them changed."""
+    """The zones, if that charge and refund leave them changed."""
     hangs: bool = False
     """The kubelet would give no reason, but loop for ever and admit no other pod."""
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from numafit import cpuset, quantity
+from numafit import cpuset
 from numafit.admission import masks
-from numafit.admission.hints import Hints, Need, Sources, amount
+from numafit.admission.hints import Hints, Need, Sources, amount, meets
 from numafit.admission.verdict import SMT_ERROR, UNEXPECTED_ERROR, Refused
 from numafit.node import CPU, Zone, is_memory
 
@@ -14,11 +14,8 @@ _UNITS = (("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
 def size(resource: str, value: int, *, round_up: bool = False) -> str:
     """At most one decimal. Wants round up and the rest down, so that a shortage never reads as enough."""
     if is_memory(resource):
-        exact = quantity.render_bytes(value)
         for suffix, unit in _UNITS:
             if value >= unit:
-                if value * 10 % unit and exact.endswith("i") and len(exact) <= len("1234Mi"):
-                    return exact
                 whole, tenth = divmod(-(-value * 10 // unit) if round_up else value * 10 // unit, 10)
                 return f"{whole}.{tenth}{suffix}" if tenth else f"{whole}{suffix}"
     return str(value)
@@ -78,13 +75,14 @@ def undistributable(wanted: int, *, hangs: bool) -> Refused:
 
 
 def fractional_memory(resource: str, wanted: Mapping[str, int]) -> Refused:
-    rounded_down = wanted[resource] - 1
-    mebibytes = -(-wanted[resource] // 2**20)
-    return _unexpected(
-        resource,
-        f"{resource}: {size(resource, rounded_down, round_up=True)} is not a whole number of bytes, "
-        f"which the static memory manager refuses; ask for {mebibytes}Mi",
-    )
+    rounded_up = wanted[resource]
+    given, advice = "the quantity", "the suffix m means thousandths, so use Mi"
+    for suffix, unit in _UNITS:
+        if rounded_up >= unit:
+            given, advice = f"{rounded_up / unit:.4g}{suffix}", f"ask for {-(-rounded_up // 2**20)}Mi"
+            break
+    problem = f"{given} is not a whole number of bytes, which the static memory manager refuses"
+    return _unexpected(resource, f"{resource}: {problem}; {advice}")
 
 
 def too_many_courses(resource: str) -> Refused:
@@ -100,16 +98,16 @@ def no_memory(hints: Hints, zones: Sequence[Zone], mask: int, width: int | None)
     for name, wanted, sources in hints.needs:
         if (free := amount(sources, everywhere)) < wanted:
             return too_little(name, wanted, free)
-    if width is not None and (mask or width < len(zones)):
-        for name, wanted, sources in hints.needs:
-            if (free := amount(sources, richest(sources, everywhere, width, mask))) >= wanted:
-                continue
-            if mask.bit_count() >= width:
-                where, left = f"{zones_named(mask)}, beside its other resources", "free there"
-                return _unexpected(name, f"{wants(name, wanted)} in {where}; {size(name, free)} is {left}")
-            return _unexpected(
-                name, f"{wants(name, wanted)} in {zones_counted(width)}, the most free is {size(name, free)}"
-            )
+    for name, wanted, sources in hints.needs:
+        if width and (free := amount(sources, richest(sources, everywhere, width))) < wanted:
+            where = f"in {zones_counted(width)}"
+            return _unexpected(name, f"{wants(name, wanted)} {where}, the most free is {size(name, free)}")
+    if width == 1 and not any(meets(hints.needs, bit) for bit in masks.bits(everywhere)):
+        return _unexpected(*_apart(hints))
+    for name, wanted, sources in hints.needs:
+        if width and (free := amount(sources, richest(sources, everywhere, width, mask))) < wanted:
+            where = f"with its other resources in {zones_named(mask)}, where the most free is"
+            return _unexpected(name, f"{wants(name, wanted)} {where} {size(name, free)}")
     return _unexpected(*memory_groups(hints, zones, mask, width))
 
 
@@ -130,6 +128,10 @@ def memory_groups(hints: Hints, zones: Sequence[Zone], mask: int, width: int | N
                 name,
                 f"{wants(name, wanted)}{where}, the most usable is {size(name, free)}: {_taken(groups)}",
             )
+    return _apart(hints)
+
+
+def _apart(hints: Hints) -> tuple[str, str]:
     first, *others = hints.needs
     beside = " and ".join(f"{size(name, wanted, round_up=True)} of {name}" for name, wanted, _ in others)
     problem = f"{wants(*first[:2])} in the same NUMA zones as {beside or 'its other resources'}"
