@@ -1,0 +1,52 @@
+"""The model against real kubelets. NUMAFIT_DIFFERENTIAL_PODS and NUMAFIT_DIFFERENTIAL_SEED change the run."""
+
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from tests.cluster.admission_machines import BENCHES
+from tests.cluster.admission_trial import Trial
+
+PODS = int(os.environ.get("NUMAFIT_DIFFERENTIAL_PODS", "320"))
+SEED = int(os.environ.get("NUMAFIT_DIFFERENTIAL_SEED", "1"))
+# A short run still tries two settings on each machine, and a long one does not spend its time on restarts.
+PODS_PER_SETTING = min(-(-PODS // (2 * len(BENCHES))), 100)
+_REPORT_SECONDS = 60
+
+
+def test_the_model_does_what_the_kubelet_does(start_cluster, capsys):
+    cluster = start_cluster(
+        nodes=len(BENCHES),
+        machine=[bench.machine for bench in BENCHES],
+        controller_manager=False,
+        scheduler=False,
+        # Events, logs and node status would otherwise cost more than the admissions.
+        kubelet_config={"eventRecordQPS": 1, "eventBurst": 1, "nodeStatusUpdateFrequency": "2s"},
+        kubelet_flags=["-v=0"],
+    )
+    trials = [Trial(cluster, node, bench) for node, bench in zip(cluster.nodes, BENCHES, strict=True)]
+    sizes = [min(PODS_PER_SETTING, PODS - done) for done in range(0, PODS, PODS_PER_SETTING)]
+    failures = []
+
+    def work(position):
+        # The nodes run side by side, since each spends most of its time waiting for init containers.
+        for number in range(position, len(sizes), len(trials)):
+            if failures:
+                return
+            turn = SEED + position + 3 * (number // len(trials))
+            try:
+                trials[position].run(SEED * 100_000 + number, turn, sizes[number])
+            except Exception as error:
+                failures.append(error)
+
+    with ThreadPoolExecutor(len(trials)) as pool, capsys.disabled():
+        workers = [pool.submit(work, position) for position in range(len(trials))]
+        while True:
+            unfinished = wait(workers, _REPORT_SECONDS).not_done
+            counts = sum((trial.counts.copy() for trial in trials), Counter())
+            print("\n" + ", ".join(f"{n} {what}" for what, n in counts.most_common()), end="", flush=True)  # noqa: T201
+            if not unfinished:
+                break
+    if failures:
+        raise ExceptionGroup("the model and the kubelet disagree", failures)
+    assert counts["pods"] == PODS
