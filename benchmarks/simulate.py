@@ -65,7 +65,8 @@ def index() -> None:
     for name, state in states.items():
         nodes.put(name, nodes.likeness(state))
     nodes.prepare()
-    # As the extender does once it is ready.
+    # As in the extender.
+    gc.set_threshold(50_000, 20, 100)
     gc.freeze()
 
     def milliseconds(arrival: Arrival) -> float:
