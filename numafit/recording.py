@@ -226,7 +226,8 @@ def replay(recording: Recording) -> Iterator[tuple[Entry, str]]:
             state, running[name] = verdict.next_state, verdict.holding
             yield entry, ""
         else:
-            state = replace(state, zones=verdict.zones_after or state.zones)
+            free_cpus = state.free_cpus | verdict.freed_cpus
+            state = replace(state, zones=verdict.zones_after or state.zones, free_cpus=free_cpus)
             refused.add(name)
             yield entry, verdict.describe(spec.container_names)
 

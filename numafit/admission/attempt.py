@@ -175,4 +175,5 @@ class Attempt:
             refusal = replace(
                 refusal, charged=charged, zones_after=zones if zones != self.state.zones else None
             )
-        return replace(refusal, container=container)
+        stolen = self.held_cpus - self.state.free_cpus - self.state.cpus.reserved
+        return replace(refusal, container=container, freed_cpus=stolen)

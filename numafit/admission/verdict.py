@@ -60,6 +60,8 @@ class Refused(Struct, frozen=True):
     """The memory of the containers before the refused one, refunded at the next admission."""
     zones_after: tuple[Zone, ...] | None = None
     """The zones, if that charge and refund leave them changed."""
+    freed_cpus: frozenset[int] = frozenset()
+    """Other pods' CPUs that the kubelet pinned again for this one, and so takes for free afterwards."""
     hangs: bool = False
     """The kubelet would give no reason, but loop for ever and admit no other pod."""
 

@@ -222,7 +222,10 @@ class Trial:
         if status["phase"] == "Failed":
             self._owe(group for outcome in possible for group in _charged(outcome))
         # Where sockets differ in size, the kubelet can pin a CPU twice, and frees it when either pod ends.
-        self._spoiled |= isinstance(verdict, Admitted) and not verdict.holding.cpus <= state.free_cpus
+        self._spoiled |= any(
+            each.holding.cpus - state.free_cpus if isinstance(each, Admitted) else each.freed_cpus
+            for each in possible
+        )
         if not self._spoiled:
             self._expect(expected, context)
 
