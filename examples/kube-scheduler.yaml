@@ -13,6 +13,8 @@ extenders:
   - urlPrefix: http://127.0.0.1:9718
     filterVerb: filter
     prioritizeVerb: prioritize
+    # Without this, pods would be evicted for one that the kubelet could not align anyway.
+    preemptVerb: preempt
     bindVerb: bind
     weight: 1
     nodeCacheCapable: true

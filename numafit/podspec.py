@@ -78,6 +78,11 @@ class SpreadConstraint(Struct, frozen=True, rename="camel"):
     when_unsatisfiable: str = "DoNotSchedule"
 
 
+class Volume(Struct, frozen=True, rename="camel"):
+    persistent_volume_claim: dict[str, object] | None = None
+    ephemeral: dict[str, object] | None = None
+
+
 class PodSpec(Struct, frozen=True, rename="camel"):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] | None = None
@@ -90,6 +95,11 @@ class PodSpec(Struct, frozen=True, rename="camel"):
     affinity: Affinity | None = None
     tolerations: tuple[Toleration, ...] | None = None
     topology_spread_constraints: tuple[SpreadConstraint, ...] | None = None
+    volumes: tuple[Volume, ...] | None = None
+
+    @property
+    def has_volume_claims(self) -> bool:
+        return any(volume.persistent_volume_claim or volume.ephemeral for volume in self.volumes or ())
 
     @property
     def container_names(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ import typer
 
 from numafit.errors import InputError
 from numafit_cli import output
-from numafit_cli.nodes import KubeconfigOption, counted, print_json, print_lines, safe_messages, zones_named
+from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
 from numafit_scheduler.settings import Settings, Strategy
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def command(
         reports = [report.explain(cache, each, Settings(scheduler_name, strategy)) for each in subjects]
     ok = all(each.ok for each in reports)
     if output_format is output.Format.JSON:
-        print_json({"ok": ok, "results": reports})
+        output.print_json({"ok": ok, "results": reports})
     for position, each in enumerate(reports):
         if output_format is output.Format.TEXT:
             print_lines([*([""] if position else []), *lines(each, show_all=show_all)])

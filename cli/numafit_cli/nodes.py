@@ -45,7 +45,7 @@ def command(
                 raise InputError(f"there is no node {name}" + (f"; did you mean {meant}?" if meant else ""))
     found = [usage.of(node) for node in [view.node(cache, name) for name in wanted] or view.nodes(cache)]
     if output_format is output.Format.JSON:
-        print_json({"nodes": found})
+        output.print_json({"nodes": found})
     elif not found:
         typer.echo("The cluster has no nodes.", err=True)
     else:
@@ -61,13 +61,6 @@ def safe_messages() -> Iterator[None]:
     except NumafitError as error:
         text = "\n".join(map(output.printable, str(error).split("\n")))
         raise (InputError if isinstance(error, InputError) else NumafitError)(text) from error
-
-
-def print_json(value: object) -> None:
-    """JSON is UTF-8 whatever the locale."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    output.print_json(value)
 
 
 def print_lines(texts: Iterable[str]) -> None:

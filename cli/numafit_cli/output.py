@@ -1,6 +1,7 @@
 """How commands print their results."""
 
 import enum
+import io
 import sys
 from typing import Annotated
 
@@ -22,6 +23,9 @@ FormatOption = Annotated[Format, typer.Option("--output", "-o", help="Output for
 
 
 def print_json(value: object) -> None:
+    """JSON is UTF-8 whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     sys.stdout.write(msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n")
 
 

@@ -15,7 +15,7 @@ NAME = "numafit"
 
 def scheduler_config(extender_url: str) -> Json:
     """As in examples/kube-scheduler.yaml."""
-    verbs = {"filterVerb": "filter", "prioritizeVerb": "prioritize", "bindVerb": "bind"}
+    verbs = {f"{verb}Verb": verb for verb in ("filter", "prioritize", "preempt", "bind")}
     entry = {"urlPrefix": extender_url, **verbs, "weight": 1, "nodeCacheCapable": True, "httpTimeout": "30s"}
     return {"percentageOfNodesToScore": 100, "extenders": [entry]}
 

@@ -24,6 +24,8 @@ _PAGE_SIZE = 500
 _WATCH_SECONDS = (300, 600)
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 5.0
+# A watch that fails sooner than this shows an outage, not a cut connection.
+_BRIDGED_AFTER_SECONDS = 60.0
 
 
 class _ListMetadata(msgspec.Struct, rename={"version": "resourceVersion", "next_page": "continue"}):
@@ -76,6 +78,7 @@ class Mirror(Generic[T]):
         self.objects: dict[Key, T] = {}
         self.problem: str | None = f"{path} has not been listed yet"
         """Why the copy may be out of date, or None while it is current."""
+        self._version = ""
         self._client = client
         self._path = path
         self._decode = decode
@@ -84,17 +87,17 @@ class Mirror(Generic[T]):
         self._on_sync = on_sync
 
     async def run(self) -> None:
-        """Runs until cancelled. Any failure, an expired watch included, leads to a fresh list."""
+        """Runs until cancelled.
+
+        A failure that cannot be bridged, such as an expired watch, leads to a fresh list.
+        """
         clock = asyncio.get_running_loop().time
         delay = _FIRST_RETRY_SECONDS
         while True:
             began = clock()
             try:
-                version = await self.list()
-                while True:
-                    version = await self._watch(version)
-                    # A server that ends each watch at once must not make us spin.
-                    await asyncio.sleep(_FIRST_RETRY_SECONDS)
+                await self.list()
+                await self._follow()
             # The copy's owner has other duties, which no fault here may end.
             except Exception as error:
                 reason = str(error) or repr(error)
@@ -109,8 +112,23 @@ class Mirror(Generic[T]):
             delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
             await asyncio.sleep(delay * random.uniform(0.5, 1))
 
-    async def list(self) -> str:
-        """Makes the copy current, and returns its resource version."""
+    async def _follow(self) -> None:
+        """Load balancers cut connections now and then, and listing a large cluster again takes many
+        seconds.
+        """
+        clock = asyncio.get_running_loop().time
+        while True:
+            began = clock()
+            try:
+                await self._watch()
+            except ApiError as error:
+                if error.status is not None or clock() - began < _BRIDGED_AFTER_SECONDS:
+                    raise
+            # A server that ends each watch at once must not make us spin.
+            await asyncio.sleep(max(began + _FIRST_RETRY_SECONDS - clock(), 0))
+
+    async def list(self) -> None:
+        """Makes the copy current."""
         seen: set[Key] = set()
         next_page = ""
         while True:
@@ -122,15 +140,15 @@ class Mirror(Generic[T]):
         for key in self.objects.keys() - seen:
             self._set(key, None)
         self.problem = None
+        self._version = page.metadata.version
         self._on_sync()
-        return page.metadata.version
 
-    async def _watch(self, version: str) -> str:
+    async def _watch(self) -> None:
         seconds = random.randint(*_WATCH_SECONDS)
         params: Mapping[str, str] = {
             **self._selector,
             "watch": "1",
-            "resourceVersion": version,
+            "resourceVersion": self._version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
@@ -140,14 +158,13 @@ class Mirror(Generic[T]):
                 event = msgspec.json.decode(line, type=_Event)
                 if event.type == "ERROR":
                     status = msgspec.json.decode(event.object, type=Status)
-                    raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code)
+                    raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code or 500)
                 metadata = msgspec.json.decode(event.object, type=Object).metadata
-                version = metadata.resource_version
+                self._version = metadata.resource_version
                 if event.type == "DELETED":
                     self._set((metadata.namespace, metadata.name), None)
                 elif event.type in ("ADDED", "MODIFIED"):
                     self._store(event.object)
-        return version
 
     def _store(self, raw: msgspec.Raw) -> Key:
         new: T | None

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 from collections import Counter
-from functools import reduce
+from collections.abc import Callable
 from urllib.parse import quote
 
 import msgspec
 
-from numafit.admission import Admitted, release
+from numafit.admission import Admitted
 from numafit.demand import Demand
 from numafit.errors import NumafitError
 from numafit.kube.client import ApiError, Client
 from numafit_scheduler import order
 from numafit_scheduler.cache import Book, Cache, Claim
-from numafit_scheduler.index import REFUSED_BEFORE, Likeness, strictly
+from numafit_scheduler.index import REFUSED_BEFORE, strictly
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.signals import Signals
 
@@ -31,8 +31,20 @@ class BindError(NumafitError):
 
 
 class Binder:
-    def __init__(self, cache: Cache, api: Client, signals: Signals, *, use_unknown_nodes: bool) -> None:
+    """`problem()` says why the cache may be out of date."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        api: Client,
+        signals: Signals,
+        *,
+        use_unknown_nodes: bool,
+        problem: Callable[[], str | None],
+    ) -> None:
         self.results: Counter[str] = Counter()
+        self._problem = problem
+        self._in_doubt: dict[str, str] = {}
         self._cache = cache
         self._api = api
         self._signals = signals
@@ -51,7 +63,19 @@ class Binder:
             log.info("not bound", extra=fields)
             raise
 
+    def in_doubt(self, uid: str) -> str | None:
+        """The node on which the pod still has room from a binding whose answer was lost."""
+        books = self._cache.books
+        self._in_doubt = {
+            k: node for k, node in self._in_doubt.items() if node in books and k in books[node].in_flight
+        }
+        return self._in_doubt.get(uid)
+
     async def _bind_aligned(self, pod: PodRecord, node: str) -> str:
+        if self.in_doubt(pod.uid) == node:
+            self._cache.launch(pod.uid, node, self._cache.books[node].in_flight[pod.uid])
+            await self._post(pod, node)
+            return "repeated"
         claim = self._cache.reserve(pod.uid, node, pod.demand)
         claim.binding = True
         try:
@@ -63,8 +87,9 @@ class Binder:
                 # Without a clear refusal the binding may have landed, and the room stays taken.
                 if error.status is not None and error.status < 500:
                     self._cache.abort(pod.uid, node)
+                else:
+                    self._in_doubt[pod.uid] = node
                 raise
-            claim.bound = True
             return certainty
         finally:
             claim.binding = False
@@ -75,6 +100,8 @@ class Binder:
         clock = asyncio.get_running_loop().time
         deadline = clock() + WAIT_SECONDS
         while True:
+            if problem := self._problem():
+                raise BindError(f"not ready: {problem}")
             index = self._cache.index
             book = self._cache.books.get(node)
             if book is None or book.reserved.get(pod.uid) is not claim:
@@ -103,24 +130,12 @@ class Binder:
             if flying and can_wait:
                 return None
             raise BindError(f"the node has changed: {verdict.problem}")
-        starts = self._possible_starts(book) if can_wait else []
+        if not flying and not order.survives_departures(index, book, demand):
+            raise BindError(order.DEPARTURES)
+        starts = [book.steps[0], *order.after_departures(index, book)] if flying and can_wait else []
         if not all(order.is_safe(index, start, [*flying, demand]) for start in starts):
             return None
         return "approximate" if verdict.unmodelled or book.published.state.gaps else "exact"
-
-    def _possible_starts(self, book: Book) -> list[Likeness]:
-        """More room can change the kubelet's choice of zone for the worse, and terminating pods will make
-        some.
-        """
-        assert book.published
-        state = book.published.state
-        leaving = [
-            held for uid, held in state.pods.items() if uid not in book.pods or book.pods[uid].terminating
-        ]
-        return [
-            book.steps[0],
-            *([self._cache.index.likeness(reduce(release, leaving, state))] if leaving else []),
-        ]
 
     async def _post(self, pod: PodRecord, node: str) -> None:
         binding = {

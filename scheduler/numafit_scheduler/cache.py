@@ -22,21 +22,25 @@ log = logging.getLogger(__name__)
 DEAD_SECONDS = 15.0
 # kube-scheduler does not say when it gives up on a pod between filter and bind.
 RESERVATION_SECONDS = 10.0
+# A refusal may have had a passing cause, and an idle node's state never changes.
+BAR_SECONDS = 600.0
 
 NO_TOPOLOGY = "no NodeResourceTopology; is the numafit agent running there?"
 DEAD_AGENT = "the NodeResourceTopology has stopped following the node's pods; is the numafit agent running?"
 
 
 class Claim:
-    __slots__ = ("binding", "bound", "demand", "since")
+    __slots__ = ("basis", "binding", "demand", "lifetime", "since")
 
-    def __init__(self, demand: Demand, since: float, *, bound: bool = False) -> None:
+    def __init__(self, demand: Demand, since: float, lifetime: float = RESERVATION_SECONDS) -> None:
         self.demand = demand
         self.since = since
+        self.lifetime = lifetime
+        """As a reservation."""
         self.binding = False
         """Its bind call is being served."""
-        self.bound = bound
-        """The API server is known to have the binding."""
+        self.basis: Published | None = None
+        """The node's NRT when the pod was bound."""
 
 
 class Book:
@@ -52,7 +56,8 @@ class Book:
         """Bound and not yet in the NRT, in the order of binding."""
         self.reserved: dict[str, Claim] = {}
         """Given this node by filter and not yet bound, in that order."""
-        self.barred: frozenset[Demand] = frozenset()
+        self.barred: dict[Demand, float] = {}
+        """Shapes that the kubelet has refused in this state, and when."""
         self.dead = False
         self.steps: list[Likeness] = []
         """The state before each claim, and after the last. Holding them keeps their verdicts."""
@@ -109,8 +114,8 @@ class Cache:
             return
         book = self._changing(either.node)
         book.published = new
-        if not (old and new and self._index.likeness(old.state) is self._index.likeness(new.state)):
-            book.barred = frozenset()
+        if book.barred and not self._alike(old, new):
+            book.barred = {}
         if new and book.in_flight:
             # Another exporter's object is taken to include the pods that had started before it was written.
             shown = (
@@ -125,28 +130,24 @@ class Cache:
         if not (new and new.node):
             return
         if new.finished:
-            if not (old and old.finished):
-                self._forget(new)
             if old and not old.finished and new.reason in KUBELET_REASONS:
                 self._refused(new, new.node)
+            if not (old and old.finished):
+                self._forget(new)
             return
         book = self.books.get(new.node) or self._changing(new.node)
         book.pods[new.uid] = new
         if not (old and old.node):
             self._arrived(new, new.node)
-        if new.started and new.terminating and new.uid in book.in_flight:
-            del self._changing(new.node).in_flight[new.uid]
 
     def _arrived(self, pod: PodRecord, name: str) -> None:
         self.unreserve(pod.uid)
         book = self._changing(name)
         shown = book.published
-        if claim := book.in_flight.get(pod.uid):
-            claim.bound = True
-        elif pod.demand.may_need_alignment and not (
-            shown and (pod.uid in shown.state.pods if shown.names_pods else pod.started)
-        ):
-            book.in_flight[pod.uid] = Claim(pod.demand, self._clock(), bound=True)
+        included = shown and (pod.uid in shown.state.pods if shown.names_pods else pod.started)
+        # A pod that is first seen on its way out may have left the NRT already, never to be shown again.
+        if pod.demand.may_need_alignment and not (included or (pod.started and pod.terminating)):
+            book.in_flight.setdefault(pod.uid, Claim(pod.demand, self._clock())).basis = shown
 
     def _forget(self, pod: PodRecord) -> None:
         self.unreserve(pod.uid)
@@ -156,22 +157,26 @@ class Cache:
             book.in_flight.pop(pod.uid, None)
 
     def _refused(self, pod: PodRecord, name: str) -> None:
-        self._changing(name).barred |= {pod.demand}
+        book = self._changing(name)
+        claim = book.in_flight.get(pod.uid)
+        # If the node has changed since the binding, it was another state that refused the pod.
+        if claim is None or self._alike(claim.basis, book.published):
+            book.barred[pod.demand] = self._clock()
         self.refusals[pod.scheduler, pod.reason] += 1
-        fields = {
-            "pod": f"{pod.namespace}/{pod.name}",
-            "node": name,
-            "reason": pod.reason,
-            "scheduler": pod.scheduler,
-        }
-        log.warning("the kubelet refused a pod", extra=fields)
+        fields = {"pod": f"{pod.namespace}/{pod.name}", "node": name, "reason": pod.reason}
+        log.warning("the kubelet refused a pod", extra={**fields, "scheduler": pod.scheduler})
 
-    def reserve(self, uid: str, name: str, demand: Demand) -> Claim:
+    def _alike(self, first: Published | None, second: Published | None) -> bool:
+        return bool(
+            first and second and self._index.likeness(first.state) is self._index.likeness(second.state)
+        )
+
+    def reserve(self, uid: str, name: str, demand: Demand, lifetime: float = RESERVATION_SECONDS) -> Claim:
         """Keeps a reservation that the pod already has on this node, and so its place in line."""
         if self._reserved_on.get(uid) != name:
             self.unreserve(uid)
             self._reserved_on[uid] = name
-            self._changing(name).reserved[uid] = Claim(demand, self._clock())
+            self._changing(name).reserved[uid] = Claim(demand, self._clock(), lifetime)
         return self.books[name].reserved[uid]
 
     def unreserve(self, uid: str) -> None:
@@ -181,28 +186,31 @@ class Cache:
     def launch(self, uid: str, name: str, claim: Claim) -> None:
         """The pod is about to be bound."""
         self.unreserve(uid)
-        claim.since = self._clock()
-        self._changing(name).in_flight[uid] = claim
+        book = self._changing(name)
+        claim.since, claim.basis = self._clock(), book.published
+        book.in_flight[uid] = claim
 
     def abort(self, uid: str, name: str) -> None:
-        """The binding is known to have failed."""
+        """The binding has failed, unless the watch shows otherwise."""
         book = self._changing(name)
-        if uid in book.in_flight and not book.in_flight[uid].bound:
-            del book.in_flight[uid]
+        if uid not in book.pods:
+            book.in_flight.pop(uid, None)
 
     def expire(self) -> None:
-        """To be called about once a second."""
+        """To be called about once a second, while the watches are current."""
         self.refresh()
         now = self._clock()
         for name in list(self._busy):
             book = self.books[name]
             for uid, claim in list(book.reserved.items()):
-                if not claim.binding and now - claim.since > RESERVATION_SECONDS:
+                if not claim.binding and now - claim.since > claim.lifetime:
                     self.unreserve(uid)
             for uid, claim in list(book.in_flight.items()):
-                # A binding whose answer was lost would have shown in the watch by now.
-                if not (claim.binding or claim.bound) and now - claim.since > DEAD_SECONDS:
+                # By now the watch would show the binding, had it landed and the pod not been deleted.
+                if not claim.binding and uid not in book.pods and now - claim.since > DEAD_SECONDS:
                     self.abort(uid, name)
+            for demand in [demand for demand, since in book.barred.items() if now - since > BAR_SECONDS]:
+                del self._changing(name).barred[demand]
             if not book.dead and self._is_silent(book):
                 self._changing(name)
 
@@ -210,9 +218,8 @@ class Cache:
         """Other exporters take up to a minute, so their silence says nothing."""
         if book.published is None or not book.published.names_pods:
             return False
-        return any(
-            claim.bound and self._clock() - claim.since > DEAD_SECONDS for claim in book.in_flight.values()
-        )
+        overdue = self._clock() - DEAD_SECONDS
+        return any(claim.since < overdue and uid in book.pods for uid, claim in book.in_flight.items())
 
     def _changing(self, name: str) -> Book:
         self._on_change(name)
@@ -237,12 +244,16 @@ class Cache:
                 self._index.likeness(verdict.next_state) if isinstance(verdict, Admitted) else steps[-1]
             )
         book.steps = steps
-        self._index.put(name, steps[-1] if steps else None, book.barred)
-        if book.reserved or (book.in_flight and shown):
+        self._index.put(name, steps[-1] if steps else None, frozenset(book.barred))
+        if (
+            book.reserved
+            or book.barred
+            or (book.in_flight and (shown or book.in_flight.keys() - book.pods.keys()))
+        ):
             self._busy.add(name)
         else:
             self._busy.discard(name)
-        if not (shown or book.pods or book.in_flight or book.reserved):
+        if not (shown or book.pods or book.in_flight or book.reserved or book.barred):
             del self.books[name]
 
     def _settle_by_fingerprint(self, book: Book, theirs: str) -> None:

@@ -26,7 +26,7 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
     # A full collection of a large cluster's cache would stall a filter call for a tenth of a second.
     gc.set_threshold(50_000, 20, 100)
     async with Client(kubeconfig, user_agent="numafit-scheduler") as api:
-        extender = Extender(settings, api)
+        extender = Extender(settings, api, lambda: sources.problem())
 
         def on_sync() -> None:
             if not sources.problem():
@@ -38,7 +38,7 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
                     extra={"nodes": len(extender.cache.index.nodes), "pods": len(sources.pods.objects)},
                 )
 
-        sources = Sources(api, extender.cache, on_pod=extender.on_pod, on_sync=on_sync)
+        sources: Sources = Sources(api, extender.cache, on_pod=extender.on_pod, on_sync=on_sync)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(metrics.Scraped(extender, settings.scheduler_name))
@@ -62,7 +62,11 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
             asyncio.TaskGroup() as group,
         ):
             log.info("started", extra={"extender": settings.extender_address, "listen": settings.listen})
-            parts = (sources.follow(), extender.waker.run(extender.cache), _keep_house(extender.cache))
+            parts = (
+                sources.follow(),
+                extender.waker.run(extender.cache),
+                _keep_house(extender.cache, sources),
+            )
             tasks = [group.create_task(part) for part in parts]
             await stop.wait()
             for task in tasks:
@@ -70,7 +74,8 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
     log.info("stopped")
 
 
-async def _keep_house(cache: Cache) -> None:
+async def _keep_house(cache: Cache, sources: Sources) -> None:
     while True:
         await asyncio.sleep(0.5)
-        cache.expire()
+        if not sources.problem():
+            cache.expire()

@@ -1,29 +1,28 @@
-"""The extender's three verbs, over the cache. No HTTP here."""
+"""The extender's verbs, over the cache. No HTTP here."""
 
 import asyncio
 import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec import Struct
 
-from numafit import settings as spelling
 from numafit.errors import InputError
 from numafit.kube.client import Client
-from numafit_scheduler import shortlist
+from numafit_scheduler import order, preemption, shortlist
 from numafit_scheduler.binder import Binder, BindError
-from numafit_scheduler.cache import Cache
+from numafit_scheduler.cache import RESERVATION_SECONDS, Cache
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
 from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
 from numafit_scheduler.signals import Signals
 from numafit_scheduler.waker import Waker
 
-STRATEGY_ANNOTATION = "numafit.io/strategy"
-
 # Half of the 10 allowed, so that at weight 1 a pod's own preferences outweigh ours.
 _HIGHEST_SCORE = 5
 # Only bind tells which node of a list won, and the next pod's filter call can overtake it.
 _WINNER_SECONDS = 0.1
+# kube-scheduler has volumes provisioned between filter and bind, which ties them to the node.
+_PROVISIONING_SECONDS = 120.0
 _FILTERED_KEPT = 10_000
 
 
@@ -33,7 +32,11 @@ class Filtered(Struct, frozen=True):
 
 
 class Extender:
-    def __init__(self, settings: Settings, api: Client) -> None:
+    """`problem()` says why the cache may be out of date."""
+
+    def __init__(
+        self, settings: Settings, api: Client, problem: Callable[[], str | None] = lambda: None
+    ) -> None:
         loop, signals = asyncio.get_running_loop(), Signals()
         self.waker = Waker(api)
 
@@ -48,7 +51,7 @@ class Extender:
         self.verdicts: Counter[str] = Counter()
         self._settings = settings
         self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
-        self.binder = Binder(self.cache, api, signals, use_unknown_nodes=self._last_resort)
+        self.binder = Binder(self.cache, api, signals, use_unknown_nodes=self._last_resort, problem=problem)
         # A bind call has only names, and our own watch may not have shown the pod yet.
         self._filtered: OrderedDict[str, PodRecord] = OrderedDict()
         self._undecided: tuple[str, asyncio.Event] | None = None
@@ -88,29 +91,57 @@ class Extender:
         demand, cache = record.demand, self.cache
         if not demand.may_need_alignment:
             return Filtered(names)
-        strategy = self._strategy(pod)
+        strategy = self._settings.strategy_for(pod.metadata.annotations)
         offered = set(names)
-        if shortlist.has_soft_preferences(pod.spec, cache.soft_taints):
-            passed = shortlist.long_list(cache, pod.spec, demand, strategy, offered)
-        else:
-            passed = [best.node] if (best := cache.index.best(demand, strategy, offered)) else []
+        if (earlier := self.binder.in_doubt(record.uid)) and earlier in offered:
+            return Filtered([earlier])
+        passed, unsteady = self._choose(pod, strategy, offered)
         if len(passed) == 1:
-            cache.reserve(record.uid, passed[0], demand)
+            lifetime = _PROVISIONING_SECONDS if pod.spec.has_volume_claims else RESERVATION_SECONDS
+            cache.reserve(record.uid, passed[0], demand, lifetime)
         elif passed:
             self._undecided = record.uid, asyncio.Event()
         elif self._last_resort:
             passed = sorted(offered - cache.index.nodes.keys())
         if passed:
             return Filtered(passed)
-        self.waker.turned_down(record, pod.spec, offered)
-        return Filtered((), shortlist.reasons(cache, pod.spec, demand, strategy, offered))
+        self.waker.turned_down(record, pod.spec.priority or 0, offered)
+        reasons = shortlist.reasons(cache, pod.spec, demand, strategy, offered)
+        return Filtered((), reasons | dict.fromkeys(unsteady, f"numafit: {order.DEPARTURES}"))
+
+    def _choose(self, pod: Pod, strategy: Strategy, offered: set[str]) -> tuple[list[str], set[str]]:
+        """The nodes to pass, and those that fit now but that bind would decline."""
+        cache, demand = self.cache, pod.demand
+        soft = shortlist.has_soft_preferences(pod.spec, cache.soft_taints)
+        unsteady: set[str] = set()
+        while True:
+            left = offered - unsteady if unsteady else offered
+            if soft:
+                names = shortlist.long_list(cache, pod.spec, demand, strategy, left)
+            else:
+                names = [best.node] if (best := cache.index.best(demand, strategy, left)) else []
+            passed = [
+                name for name in names if order.survives_departures(cache.index, cache.books[name], demand)
+            ]
+            if passed or not names:
+                return passed, unsteady
+            unsteady.update(names)
+
+    def preempt(self, pod: Pod, victims: Mapping[str, Collection[str]]) -> list[str]:
+        """The nodes on which kube-scheduler may go ahead."""
+        if not pod.demand.may_need_alignment:
+            return list(victims)
+        known = preemption.worthwhile(self.cache, pod.demand, victims, pod.status.nominated_node_name)
+        return known or (sorted(victims.keys() - self.cache.index.nodes.keys()) if self._last_resort else [])
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
         """Nodes that are left out score 0."""
         demand, index = pod.demand, self.cache.index
         if not demand.may_need_alignment:
             return {}
-        return shortlist.scores(index.costs(demand, self._strategy(pod), names), _HIGHEST_SCORE)
+        return shortlist.scores(
+            index.costs(demand, self._settings.strategy_for(pod.metadata.annotations), names), _HIGHEST_SCORE
+        )
 
     async def bind(self, uid: str, watched: PodRecord | None, node: str) -> None:
         """`watched` is the pod of that name as our watch has it. Raises NumafitError."""
@@ -128,11 +159,3 @@ class Extender:
                 async with asyncio.timeout(_WINNER_SECONDS):
                     await self._undecided[1].wait()
             self._undecided = None
-
-    def _strategy(self, pod: Pod) -> Strategy:
-        wish = pod.metadata.annotations.get(STRATEGY_ANNOTATION)
-        try:
-            return Strategy(wish or self._settings.strategy)
-        except ValueError:
-            hint = spelling.suggest(str(wish), [strategy.value for strategy in Strategy])
-            raise InputError(f"the annotation {STRATEGY_ANNOTATION} is not valid; {hint}") from None

@@ -25,6 +25,7 @@ class _PodStatus(Struct, frozen=True, rename="camel"):
     reason: str = ""
     start_time: str | None = None
     qos_class: str | None = None
+    nominated_node_name: str | None = None
     conditions: tuple[_Condition, ...] | None = None
 
 

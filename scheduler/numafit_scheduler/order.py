@@ -1,17 +1,25 @@
 """Whether a pod can be bound while others are still on their way to the same kubelet.
 
-The kubelet may admit them in any order, and another order can give each a different zone.
+The kubelet may admit them in any order, and another order can give each a different zone. So can the
+room that terminating pods leave: more of it is not always better for a pod of several containers.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import reduce
 
-from numafit.admission import Admitted
+from numafit.admission import Admitted, release
 from numafit.demand import Demand
+from numafit_scheduler.cache import Book
 from numafit_scheduler.index import Index, Likeness, strictly
+
+DEPARTURES = "the pod fits now, but may not once some of the terminating pods have gone"
 
 # Past this many steps, waiting for the NRT is quicker than checking.
 _MOST_STEPS = 24
+# Past this many terminating pods, only each alone and all together are tried.
+_MOST_LEAVERS = 4
 
 
 def is_safe(index: Index, start: Likeness, demands: Sequence[Demand]) -> bool:
@@ -32,3 +40,29 @@ def is_safe(index: Index, start: Likeness, demands: Sequence[Demand]) -> bool:
                 following.add((index.likeness(verdict.next_state), frozenset(rest.items())))
         level = following
     return True
+
+
+def leavers(book: Book) -> list[str]:
+    """The pods in the NRT that are terminating, or have gone from the API."""
+    shown = book.published.state.pods if book.published else {}
+    return [uid for uid in shown if uid not in book.pods or book.pods[uid].terminating]
+
+
+def without(index: Index, book: Book, uids: Collection[str]) -> Likeness:
+    """The node's NRT once these of its pods have ended."""
+    assert book.published
+    state = book.published.state
+    return index.likeness(reduce(release, [state.pods[uid] for uid in uids if uid in state.pods], state))
+
+
+def after_departures(index: Index, book: Book) -> Iterator[Likeness]:
+    """The other states from which the kubelet may come to admit the pods that are on their way."""
+    leaving = leavers(book)
+    sizes = range(1, len(leaving) + 1) if len(leaving) <= _MOST_LEAVERS else (1, len(leaving))
+    for size in sizes:
+        for gone in itertools.combinations(leaving, size):
+            yield without(index, book, gone)
+
+
+def survives_departures(index: Index, book: Book, demand: Demand) -> bool:
+    return all(is_safe(index, start, [demand]) for start in after_departures(index, book))

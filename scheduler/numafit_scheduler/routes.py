@@ -23,6 +23,20 @@ class _Arguments(msgspec.Struct, rename="pascal"):
     node_names: list[str] | None = None
 
 
+class _Victim(msgspec.Struct):
+    UID: str
+
+
+class _Victims(msgspec.Struct):
+    Pods: list[_Victim] | None = None
+    NumPDBViolations: int = 0
+
+
+class _PreemptArguments(msgspec.Struct):
+    Pod: ApiPod
+    NodeNameToMetaVictims: dict[str, _Victims]
+
+
 class _BindArguments(msgspec.Struct):
     PodName: str
     PodNamespace: str
@@ -44,12 +58,19 @@ def application(
         if reason := problem():
             return {"Error": f"numafit is not ready: {reason}"}
         result = await extender.filter(pod, names)
-        # Evicting pods cannot help, since preemption looks only at kube-scheduler's own filters.
+        # These nodes pass kube-scheduler's own filters, so its preemption would find no victims on them.
         return {"NodeNames": result.passed, "FailedAndUnresolvableNodes": result.failed}
 
     async def prioritize(request: web.Request) -> object:
         pod, names = await _pod_and_names(request)
         return [{"Host": name, "Score": score} for name, score in extender.prioritize(pod, names).items()]
+
+    async def preempt(request: web.Request) -> object:
+        given = await _read(request, _PreemptArguments)
+        proposed = given.NodeNameToMetaVictims
+        uids = {name: {pod.UID for pod in victims.Pods or ()} for name, victims in proposed.items()}
+        kept = [] if problem() else extender.preempt(given.Pod, uids)
+        return {"NodeNameToMetaVictims": {name: proposed[name] for name in kept}}
 
     async def bind(request: web.Request) -> object:
         given = await _read(request, _BindArguments)
@@ -74,7 +95,14 @@ def application(
         return web.post(f"/{verb}", handle)
 
     app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.add_routes([route("filter", filter_nodes), route("prioritize", prioritize), route("bind", bind)])
+    app.add_routes(
+        [
+            route("filter", filter_nodes),
+            route("prioritize", prioritize),
+            route("preempt", preempt),
+            route("bind", bind),
+        ]
+    )
     return app
 
 

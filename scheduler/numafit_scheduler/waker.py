@@ -15,7 +15,6 @@ import msgspec
 
 from numafit.demand import Demand
 from numafit.kube.client import MERGE_PATCH, ApiError, Client
-from numafit.podspec import PodSpec
 from numafit_scheduler.binder import pod_path
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.objects import PodRecord
@@ -33,34 +32,28 @@ _RETRY_SECONDS = 1.0
 
 
 class _Sleeper:
-    __slots__ = ("attempts", "not_before", "pod", "priority", "serial")
+    """Sets of nodes are bits, since thousands of pods may wait for thousands of nodes."""
 
-    def __init__(self, pod: PodRecord, priority: int, serial: int) -> None:
+    __slots__ = ("attempts", "news", "not_before", "offered", "pod", "rank")
+
+    def __init__(self, pod: PodRecord, rank: tuple[int, int], offered: int) -> None:
         self.pod = pod
-        self.priority = priority
-        self.serial = serial
+        self.rank = rank
+        self.offered = offered
+        self.news = 0
+        """Those of the offered nodes that have come to fit since."""
         self.attempts = 0
         self.not_before = 0.0
-
-
-class _Group:
-    """Waiting pods that the same nodes would suit."""
-
-    def __init__(self, demand: Demand | None) -> None:
-        self.demand = demand
-        """None for pods that are to be woken whatever the nodes say."""
-        self.sleepers: dict[str, _Sleeper] = {}
-        self.offered: set[str] = set()
-        self.rooms: dict[str, int] = {}
-        """Nodes that have come to fit, and when, by serial number."""
 
 
 class Waker:
     def __init__(self, api: Client) -> None:
         self.wakeups = 0
         self._api = api
-        self._groups: dict[object, _Group] = {}
-        self._key_of: dict[str, object] = {}
+        self._groups: dict[Demand | None, dict[str, _Sleeper]] = {}
+        """By shape, and under None the pods that are to be woken whatever the nodes say."""
+        self._key_of: dict[str, Demand | None] = {}
+        self._positions: dict[str, int] = {}
         self._changed: set[str] = set()
         self._serials = itertools.count()
         self._work = asyncio.Event()
@@ -68,32 +61,36 @@ class Waker:
     def __len__(self) -> int:
         return len(self._key_of)
 
-    def turned_down(self, pod: PodRecord, spec: PodSpec, offered: Collection[str]) -> None:
-        key = pod.demand, msgspec.json.encode((spec.node_selector, spec.affinity, spec.tolerations))
-        self._add(pod, spec.priority or 0, key, pod.demand).offered.update(offered)
+    def turned_down(self, pod: PodRecord, priority: int, offered: Collection[str]) -> None:
+        self.forget(pod.uid)
+        positions = self._positions
+        bits = bytearray((len(positions) + len(offered)) // 8 + 1)
+        for name in offered:
+            position = positions.setdefault(name, len(positions))
+            bits[position >> 3] |= 1 << (position & 7)
+        self._add(pod, priority, pod.demand, int.from_bytes(bits, "little"))
 
     def wake_once(self, pod: PodRecord) -> None:
         """For a pod that was turned down before we started, for reasons that we cannot know."""
         if pod.uid not in self._key_of:
-            self._add(pod, 0, None, None)
+            self._add(pod, 0, None, 0)
             self._work.set()
 
-    def _add(self, pod: PodRecord, priority: int, key: object, demand: Demand | None) -> _Group:
-        self.forget(pod.uid)
-        group = self._groups.get(key) or self._groups.setdefault(key, _Group(demand))
-        group.sleepers[pod.uid] = _Sleeper(pod, priority, next(self._serials))
+    def _add(self, pod: PodRecord, priority: int, key: Demand | None, offered: int) -> None:
+        self._groups.setdefault(key, {})[pod.uid] = _Sleeper(pod, (-priority, next(self._serials)), offered)
         self._key_of[pod.uid] = key
-        return group
 
     def forget(self, uid: str) -> None:
         if uid in self._key_of:
             key = self._key_of.pop(uid)
-            del self._groups[key].sleepers[uid]
-            if not self._groups[key].sleepers:
+            del self._groups[key][uid]
+            if not self._groups[key]:
                 del self._groups[key]
+            if not self._groups:
+                self._positions.clear()
 
     def node_changed(self, name: str) -> None:
-        if self._groups:
+        if name in self._positions:
             self._changed.add(name)
             self._work.set()
 
@@ -105,38 +102,29 @@ class Waker:
             candidates = list(self._candidates())
             now = time.monotonic()
             due = (sleeper for sleeper in candidates if sleeper.not_before <= now)
-            chosen = heapq.nsmallest(
-                _PODS_PER_ROUND, due, key=lambda sleeper: (-sleeper.priority, sleeper.serial)
-            )
+            chosen = heapq.nsmallest(_PODS_PER_ROUND, due, key=lambda sleeper: sleeper.rank)
             await asyncio.gather(*map(self._wake, chosen))
             if candidates:
                 self._work.set()
                 await asyncio.sleep(_ROUND_SECONDS)
 
     def _find_rooms(self, cache: Cache) -> None:
-        changed, self._changed = self._changed, set()
-        serial = next(self._serials)
-        for group in self._groups.values():
-            for name in changed & group.offered:
-                if group.demand and cache.index.fits(name, group.demand):
-                    group.rooms[name] = serial
-                    for sleeper in group.sleepers.values():
-                        sleeper.attempts = min(sleeper.attempts, _ATTEMPTS - 1)
-                else:
-                    group.rooms.pop(name, None)
+        bits = {name: 1 << self._positions[name] for name in self._changed & self._positions.keys()}
+        self._changed = set()
+        changed = sum(bits.values())
+        for demand, sleepers in self._groups.items() if bits else ():
+            fitting = sum(bit for name, bit in bits.items() if demand and cache.index.fits(name, demand))
+            for sleeper in sleepers.values():
+                if sleeper.offered & fitting & ~sleeper.news:
+                    sleeper.attempts = min(sleeper.attempts, _ATTEMPTS - 1)
+                sleeper.news = sleeper.news & ~changed | sleeper.offered & fitting
 
     def _candidates(self) -> Iterator[_Sleeper]:
-        """A pod that was turned down after a room appeared was not offered that node, so the room is no
-        news.
-        """
-        for group in self._groups.values():
-            if group.demand is None:
-                yield from (sleeper for sleeper in group.sleepers.values() if not sleeper.attempts)
-            elif group.rooms:
-                newest = max(group.rooms.values())
-                yield from (
-                    s for s in group.sleepers.values() if s.serial < newest and s.attempts < _ATTEMPTS
-                )
+        for demand, sleepers in self._groups.items():
+            if demand is None:
+                yield from (sleeper for sleeper in sleepers.values() if not sleeper.attempts)
+            else:
+                yield from (each for each in sleepers.values() if each.news and each.attempts < _ATTEMPTS)
 
     async def _wake(self, sleeper: _Sleeper) -> None:
         pod = sleeper.pod

@@ -198,6 +198,34 @@ def test_a_whole_node_pod_goes_to_the_node_whose_policy_allows_it(cluster, watch
     assert place(cluster, watch, "whole", {"cpu": 60, "memory": "200Gi", GPU: 8, "rdma/hca-all": 1}) == "n2"
 
 
+def test_pods_are_evicted_only_for_one_that_can_then_be_aligned(cluster, watch):
+    cluster.api.create(
+        "/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "urgent"}, "value": 1000}
+    )
+    low = [f"low-{node}-{zone}" for node in ("n0", "n1") for zone in (0, 1)]
+    for name in low:
+        place(cluster, watch, name, ZONE, on=name.split("-")[1])
+    rule = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["n0", "n1"]}
+    required = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": [rule]}]
+        }
+    }
+    urgent = {"priorityClassName": "urgent", "affinity": {"nodeAffinity": required}}
+
+    def survivors():
+        return [
+            p
+            for p in cluster.api.list(PODS)
+            if p["metadata"]["name"] in low and "deletionTimestamp" not in p["metadata"]
+        ]
+
+    why_pending(watch, submit(cluster, "too-wide", {GPU: 5}, **urgent))
+    assert "nominatedNodeName" not in cluster.api.get(f"{PODS}/too-wide")["status"]
+    place(cluster, watch, "fits", ZONE, **urgent)
+    assert len(survivors()) == 3
+
+
 def test_units_of_a_shared_pool_must_be_different_hcas(cluster, watch):
     assert "wants 5 different devices" in why_pending(watch, submit(cluster, "five", {HCA: 5}))
 
@@ -319,7 +347,8 @@ def test_another_exporters_nrt_a_refusal_and_the_last_resort(start_cluster):
         ),
         ("bind", b'{"PodName": 1}', 400),
         ("filter", b" " * (5 << 20), 413),
-        ("preempt", b"{}", 404),
+        ("preempt", b"{}", 400),
+        ("unheard-of", b"{}", 404),
     ],
     ids=lambda value: repr(value)[:30],
 )

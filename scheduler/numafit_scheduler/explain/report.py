@@ -7,7 +7,6 @@ from msgspec.structs import asdict, replace
 
 from numafit import demand as demands
 from numafit import eligibility
-from numafit import settings as spelling
 from numafit.demand import Demand
 from numafit.errors import InputError
 from numafit.podspec import PodSpec
@@ -23,7 +22,6 @@ from numafit_scheduler.explain.binding import Binding, Fate
 from numafit_scheduler.explain.replicas import Replicas
 from numafit_scheduler.explain.subject import Subject
 from numafit_scheduler.explain.view import NodeView
-from numafit_scheduler.extender import STRATEGY_ANNOTATION
 from numafit_scheduler.settings import Settings, Strategy
 
 
@@ -103,13 +101,10 @@ def _stuck(nodes: list[NodeView], spec: PodSpec, fitting: set[str], *, everywher
 
 
 def _strategy(subject: Subject, demand: Demand, settings: Settings) -> Strategy:
-    wish = subject.annotations.get(STRATEGY_ANNOTATION) if demand.may_need_alignment else None
     try:
-        return Strategy(wish or settings.strategy)
-    except ValueError:
-        hint = spelling.suggest(str(wish), [strategy.value for strategy in Strategy])
-        problem = f"the annotation {STRATEGY_ANNOTATION} is not valid, so the pod cannot be scheduled"
-        raise InputError(f"{subject.kind} {subject.name}: {problem}; {hint}") from None
+        return settings.strategy_for(subject.annotations if demand.may_need_alignment else {})
+    except InputError as error:
+        raise InputError(f"{subject.kind} {subject.name} cannot be scheduled: {error}") from None
 
 
 def _chosen(cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, fitting: set[str]) -> str | None:

@@ -129,7 +129,7 @@ def test_only_the_nrt_frees_the_room_of_a_pod_that_it_has_shown():
     [
         ({"terminating": True}, 5),
         ({"started": True}, 5),
-        ({"started": True, "terminating": True}, 8),
+        ({"started": True, "terminating": True}, 5),
         ({"finished": True}, 8),
     ],
 )
@@ -181,6 +181,30 @@ def test_a_refused_shape_is_barred_until_the_nodes_state_changes():
     assert (view.index.fits("n", bound.demand), view.index.fits("n", pod("b", 1).demand)) == (False, True)
     publish(view, state(4, 3))
     assert view.index.fits("n", bound.demand)
+
+
+@pytest.mark.parametrize("change", ["before the refusal shows", "never"])
+def test_a_bar_does_not_idle_a_node_for_ever(change):
+    clock, bound = Clock(), record("a", 2, node="n")
+    view = cache.Cache(clock)
+    publish(view, state(4, 4) if change == "never" else state(1, 1))
+    view.on_pod(None, bound)
+    publish(view, state(4, 4))
+    view.on_pod(bound, replace(bound, finished=True, reason="UnexpectedAdmissionError"))
+    assert view.index.fits("n", bound.demand) is (change != "never")
+    clock.now = cache.BAR_SECONDS + 1
+    view.expire()
+    assert view.index.fits("n", bound.demand)
+
+
+def test_a_binding_that_the_watch_never_shows_neither_keeps_room_nor_silences_the_node():
+    clock = Clock()
+    view = cache.Cache(clock)
+    publish(view, state(4, 4))
+    view.launch("a", "n", view.reserve("a", "n", pod("a", 3).demand))
+    clock.now = cache.DEAD_SECONDS + 1
+    view.expire()
+    assert free_gpus(view) == 8
 
 
 def test_nothing_is_kept_of_a_node_that_has_gone():
@@ -294,6 +318,53 @@ async def test_room_stays_taken_unless_the_binding_is_known_to_have_failed(exten
     with pytest.raises(ApiError):
         await extender.bind("a", record("a", 3), "n")
     assert free_gpus(extender.cache) == free
+
+
+async def test_a_pod_whose_binding_got_no_answer_is_sent_to_the_same_room_again(extender, api):
+    publish(extender.cache, state(4, 0))
+    api.error = ApiError("timeout")
+    with pytest.raises(ApiError):
+        await extender.bind("a", record("a", 4), "n")
+    api.error = None
+    assert (await extender.filter(pod("a", 4), ["n"])).passed == ["n"]
+    await extender.bind("a", None, "n")
+    assert (api.calls.qsize(), free_gpus(extender.cache)) == (2, 0)
+
+
+@pytest.mark.parametrize("leaving", [[1], [1, 2]])
+async def test_a_node_that_a_departure_would_spoil_is_passed_over_and_declined(extender, leaving):
+    residents = [record(f"old-{gpus}", gpus, node="n", terminating=gpus in leaving) for gpus in (1, 2)]
+    publish(extender.cache, holding(state(4, 4), *residents))
+    for resident in residents:
+        extender.on_pod(None, resident)
+    # With two GPUs free in zone 0, the init container would tie the pod to a zone too small for it.
+    tied = pod("tied", 3, initContainers=[{"name": "init", "resources": {"limits": {GPU: 2}}}])
+
+    assert "terminating pods" in (await extender.filter(tied, ["n"])).failed["n"]
+    with pytest.raises(binder.BindError, match="terminating pods"):
+        await extender.bind("tied", objects.pod_record(tied), "n")
+    publish(extender.cache, state(4, 4), "spare")
+    assert (await extender.filter(tied, ["n", "spare"])).passed == ["spare"]
+
+
+async def test_victims_are_vetted_by_the_zones_that_they_would_free(extender):
+    residents = {
+        "n": [record("a", 4, node="n"), record("b", 4, node="n")],
+        "m": [record(uid, 2, node="m") for uid in "cdef"],
+    }
+    for name, pods in residents.items():
+        publish(extender.cache, holding(state(4, 4), *pods), name)
+        for resident in pods:
+            extender.on_pod(None, resident)
+    victims = {"n": {"a"}, "m": {"c", "e"}, "unknown": {"x"}}
+    assert extender.preempt(pod("urgent", 4), victims) == ["n"]
+
+    extender.on_pod(residents["n"][0], None)
+    nominated = msgspec.convert(
+        msgspec.to_builtins(pod("urgent", 4)) | {"status": {"nominatedNodeName": "n"}}, objects.Pod
+    )
+    assert extender.preempt(pod("urgent", 4), {"m": {"c", "d"}}) == ["m"]
+    assert extender.preempt(nominated, {"m": {"c", "d"}}) == []
 
 
 PREFERS_RACK_B = {

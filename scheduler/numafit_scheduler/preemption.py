@@ -1,0 +1,34 @@
+"""Vets kube-scheduler's choice of victims, which goes by totals alone.
+
+Unvetted, a pod that no zone can hold would have pods evicted on one node after another, and still not run.
+"""
+
+from collections.abc import Collection, Mapping
+
+from numafit.admission import Admitted
+from numafit.demand import Demand
+from numafit_scheduler import order
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.index import strictly
+
+
+def worthwhile(
+    cache: Cache, demand: Demand, victims: Mapping[str, Collection[str]], nominated: str | None
+) -> list[str]:
+    """The nodes on which evicting the victims, given by UID, would let the kubelet admit the pod."""
+    # Victims can be gone from the API a moment before the NRT frees their room. That calls for no more.
+    if nominated and nominated not in victims and _fits_without(cache, nominated, demand, ()):
+        return []
+    return [name for name, uids in victims.items() if _fits_without(cache, name, demand, uids)]
+
+
+def _fits_without(cache: Cache, name: str, demand: Demand, victims: Collection[str]) -> bool:
+    index = cache.index
+    if name not in index.nodes:
+        return False
+    book = cache.books[name]
+    likeness = order.without(index, book, {*victims, *order.leavers(book)})
+    for uid, claim in (book.in_flight | book.reserved).items():
+        if uid not in victims and isinstance(verdict := index.admit(likeness, claim.demand), Admitted):
+            likeness = index.likeness(verdict.next_state)
+    return isinstance(strictly(index.admit(likeness, demand), demand), Admitted)
