@@ -58,9 +58,10 @@ def allocate(
         if wanted <= len(aligned):
             return cpu_picker.pick(topology, rules, aligned, wanted)
         pool &= topology.cpus
-        if wanted > len(pool):
-            return wording.too_little(CPU, wanted, len(pool))
         inside = cpu_picker.pick(topology, rules, aligned, len(aligned))
+        # Not checked sooner, since on uneven sockets the first pick can bring CPUs from outside the pool.
+        if wanted > len(pool | inside):
+            return wording.too_little(CPU, wanted, len(pool))
         return inside | cpu_picker.pick(topology, rules, pool - inside, wanted - len(inside))
     except DistributionError as error:
         return wording.undistributable(wanted, hangs=error.hangs)

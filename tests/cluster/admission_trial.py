@@ -118,12 +118,17 @@ class Trial:
         node.kubelet.configure({"cpuManagerPolicyOptions": None})
         node.kubelet.restart(random_settings(rng, node.machine, turn), forget_state=True)
         wait_for(lambda: readiness.pods_synced(node, self._cluster.control_plane.admin_token), "a pod sync")
-        # The agent knows the zones of an unhealthy device only if it has seen it healthy.
-        self._set_unhealthy(served | set(self._plugins), {})
         ailing = {
             name: rng.choice(list(ids)) for name, ids in self._bench.plugins.items() if rng.random() < 0.4
         }
-        self._set_unhealthy(served | set(self._plugins), ailing)
+        # The agent knows the zones of an unhealthy device only if it saw it healthy, and the Node counted it;
+        # for a while after a restart the Node's counts may drop to 0. The NRT says when that happened.
+        for _ in range(5):
+            self._set_unhealthy(served | set(self._plugins), {})
+            self._set_unhealthy(served | set(self._plugins), ailing)
+            if not self._state.gaps:
+                break
+        assert not self._state.gaps
 
     def _set_unhealthy(self, served, ailing):
         node = self._node
@@ -147,7 +152,7 @@ class Trial:
                 == {name: len(ids) for name, ids in known.items()}
                 and sum(d.unhealthy for r in state.resources for d in r.devices) == len(ailing)
                 and state == emptied(state)
-                and not state.gaps
+                and all(ailing and "unknown zones" in gap for gap in state.gaps)
             )
 
         self._state = self._nrts.wait(node.name, is_current)

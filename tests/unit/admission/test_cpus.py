@@ -57,6 +57,8 @@ def test_a_socket_larger_than_the_average_can_be_taken_whole_although_it_is_in_u
     state = replace(state, free_cpus=state.free_cpus - {0, 1, 7, 8})
     assert cpus(state, limits(18)) == ["0-15,17-18"]
     assert refused(state, pod(limits(18), limits(6))).freed_cpus == {0, 1, 7, 8}
+    state = replace(state, policy=replace(state.policy, topology="best-effort"))
+    assert cpus(state, limits(22)) == ["0-15,17-22"]
 
 
 def test_aligning_by_l3_passes_over_a_cache_that_is_too_full():
