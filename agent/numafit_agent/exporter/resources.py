@@ -45,8 +45,9 @@ def tally(
             continue
         capacity = int(quantity.parse(node_capacity.get(name, 0)))
         # The Node's capacity counts unhealthy devices, and so tells them from ones that were removed.
+        # One that is too low is out of date, as after a kubelet restart.
         now_seen[name] = known = (
-            good if good and capacity <= len(good) else {**taken, **seen.get(name, {}), **good}
+            good if good and capacity == len(good) else {**taken, **seen.get(name, {}), **good}
         )
         unplaced = max(capacity - len(known), 0)
         resources.append(Resource(name, _by_locality(known, good.keys(), taken.keys(), unplaced)))

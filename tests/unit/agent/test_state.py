@@ -206,3 +206,10 @@ def test_a_device_that_the_kubelet_gave_to_two_pods_is_named():
     )
     assert found.state.gaps[-1] == f"the kubelet has given {GPU} g0 to 2 pods"
     assert [device.free for device in found.state.resources[0].devices] == [0, 1]
+
+
+@pytest.mark.parametrize(("capacity", "slots"), [("2", 2), ("0", 2), ("1", 1)])
+def test_a_missing_device_is_forgotten_only_when_the_node_confirms_its_removal(capacity, slots):
+    one_left = replace(ALLOCATABLE, devices={GPU: {"g0": (0,)}})
+    found = build(build().recollection, allocatable=one_left, node_capacity={GPU: capacity}).state
+    assert [device.name for device in found.resources[0].devices] == ["numa-0", "numa-1"][:slots]
