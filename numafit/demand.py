@@ -44,7 +44,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
     pod_level: bool = False
     """It sets `spec.resources`."""
     requests: Amounts = ()
-    """What Kubernetes counts against the node's allocatable: init containers, sidecars and overhead included."""
+    """What counts against the node's allocatable, init containers, sidecars and overhead included."""
 
     @property
     def may_need_alignment(self) -> bool:
