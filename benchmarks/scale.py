@@ -12,6 +12,7 @@ from benchmarks.fleet import Fleet, demand_of, in_parallel
 from benchmarks.measure import cpu_seconds, percentile, report, rss_mib, run
 from benchmarks.placement import UNTHROTTLED
 from numafit import workload
+from numafit.admission import Admitted, admit
 from numafit.kube.client import Client
 from numafit.kube.mirror import Mirror, reduced
 from numafit.nrt import codec, schema
@@ -60,10 +61,10 @@ async def _latency(cluster: Cluster, fleet: Fleet) -> None:
     small = pods.pod("", {"cpu": "100m", "memory": "7Mi"})
 
     async def change(name: str) -> None:
-        if "extra" in fleet.states[name].pods:
-            fleet.drop(name, "extra")
-        else:
-            fleet.take(name, "extra", demand_of(small))
+        # An NRT that named a pod unknown to the API would look like one with a pod on its way out.
+        verdict = admit(fleet.states[name], demand_of(small))
+        if isinstance(verdict, Admitted):
+            fleet.states[name] = verdict.next_state
         await fleet.publish(name)
 
     def lookups(result: str) -> float:
@@ -74,7 +75,7 @@ async def _latency(cluster: Cluster, fleet: Fleet) -> None:
         known = {"cpu": 8, "memory": "16Gi", workload.GPU: 2, workload.HCA: 2}
         for label, spec, rounds in (
             ("known shape", {}, 100),
-            ("known shape with a soft preference", SOFT, 30),
+            ("known shape with a soft preference", SOFT, 100),
         ):
             await caller.milliseconds(pods.pod("", known, **spec))
             hits, misses, times = lookups("hit"), lookups("miss"), []

@@ -23,6 +23,8 @@ from numafit.errors import NumafitError
 T = TypeVar("T")
 
 MERGE_PATCH = "application/merge-patch+json"
+# Each needs a connection of its own, and a TLS handshake costs the API server more than a write does.
+_WRITES_AT_ONCE = 8
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
 
@@ -49,8 +51,9 @@ class Client:
         self._kubeconfig = kubeconfig
         self._credentials: tuple[Any, ssl.SSLContext] | None = None
         self._loading = asyncio.Lock()
+        self._writes = asyncio.Semaphore(_WRITES_AT_ONCE)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket),
+            connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket, keepalive_timeout=60),
             headers={"User-Agent": user_agent},
         )
 
@@ -70,7 +73,7 @@ class Client:
         self, method: str, path: str, body: object, kind: type[T], *, content_type: str = "application/json"
     ) -> T:
         data = msgspec.json.encode(body)
-        async with self.open(method, path, data=data, content_type=content_type) as response:
+        async with self._writes, self.open(method, path, data=data, content_type=content_type) as response:
             return _decode(await response.read(), kind, path)
 
     @contextlib.asynccontextmanager

@@ -62,12 +62,13 @@ class Likeness:
 
 
 class _Ranking:
-    __slots__ = ("changed", "costs", "graded", "never", "order")
+    __slots__ = ("changed", "confirmed", "costs", "graded", "never", "order")
 
     def __init__(self, costs: dict[str, float]) -> None:
         self.costs = costs
         self.order = _sorted(costs)
         self.changed: set[str] = set()
+        self.confirmed: set[str] = set()
         self.never: set[room.Hardware] = set()
         self.graded = False
         """Unfit nodes are in order of their shortfall. Only a shape that has fitted nowhere pays for that."""
@@ -163,7 +164,16 @@ class Index:
         cost = scoring.cost(strategy, before, room.free_in(before.hardware, verdict.next_state))
         cost += _UNSERVED * room.need(before.hardware, demand).unserved
         ranking.move(name, cost)
+        ranking.confirmed.add(name)
         return Fit(name, cost, verdict)
+
+    def confirmed(self, names: Iterable[str], demand: Demand, strategy: Strategy) -> Iterator[str]:
+        """Those of the nodes that admit the pod.
+
+        One that did last time, and has not changed, costs nothing.
+        """
+        known = self._ranking(demand, strategy).confirmed
+        return (name for name in names if name in known or self.confirm(name, demand, strategy))
 
     def best(self, demand: Demand, strategy: Strategy, offered: Container[str]) -> Fit | None:
         """None only if no offered node will do."""
@@ -212,6 +222,7 @@ class Index:
                 cost = _recalled(likeness.room, demand, strategy, ranking.graded) if likeness else None
                 ranking.move(name, cost)
             misses = min(len(ranking.changed), len(self.nodes))
+            ranking.confirmed -= ranking.changed
             ranking.changed.clear()
         self.lookups["rank", "miss"] += misses
         self.lookups["rank", "hit"] += len(self.nodes) - misses

@@ -6,7 +6,8 @@ weigh.
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from numafit import eligibility
 from numafit.demand import Demand
@@ -15,7 +16,7 @@ from numafit.podspec import PodSpec, PreferredTerm
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.settings import Strategy
 
-# As many as kube-scheduler itself looks at in a cluster of up to 200 nodes.
+# As many as kube-scheduler itself settles for in a cluster of some 200 nodes.
 LONG_LIST = 100
 _HOSTNAME = "kubernetes.io/hostname"
 _NO_FACTS = NodeFacts("")
@@ -34,17 +35,16 @@ def long_list(
     want.
     """
     index = cache.index
-    names = index.candidates(demand, strategy, offered)
-    if len(names) > LONG_LIST:
-        names = _by_preference(names, spec, cache.facts, any_soft_taint=bool(cache.soft_taints))
-    return list(
-        itertools.islice((name for name in names if index.confirm(name, demand, strategy)), LONG_LIST)
-    )
+    fitting = index.candidates(demand, strategy, offered)
+    names: Iterable[str] = fitting
+    if len(fitting) > LONG_LIST:
+        names = _by_preference(fitting, spec, cache.facts, any_soft_taint=bool(cache.soft_taints))
+    return list(itertools.islice(index.confirmed(names, demand, strategy), LONG_LIST))
 
 
 def _by_preference(
     names: Sequence[str], spec: PodSpec, facts: Mapping[str, NodeFacts], *, any_soft_taint: bool
-) -> list[str]:
+) -> Iterator[str]:
     """Untainted nodes first, then by preferred node affinity, and within those from each topology domain in
     turn.
     """
@@ -55,11 +55,15 @@ def _by_preference(
     by_name = any(term.preference.match_fields for term in terms)
 
     # Nodes that agree on all that the pod looks at are judged once.
-    groups: dict[object, list[str]] = {}
-    for name in names:
-        node = facts.get(name, _NO_FACTS)
-        key = (*map(node.labels.get, keys), any_soft_taint and node.taints, by_name and name)
-        groups.setdefault(key, []).append(name)
+    nodes = [facts.get(name, _NO_FACTS) for name in names]
+    columns: list[Sequence[object]] = [[node.labels.get(key) for node in nodes] for key in keys]
+    columns += [[node.taints for node in nodes]] if any_soft_taint else []
+    columns += [names] if by_name else []
+    groups: dict[object, list[str]] = defaultdict(list)
+    for name, traits in zip(
+        names, zip(*columns, strict=True) if columns else itertools.repeat(()), strict=False
+    ):
+        groups[traits].append(name)
     tiers: dict[tuple[int, int], list[list[str]]] = {}
     for members in groups.values():
         node = facts.get(members[0], _NO_FACTS)
@@ -68,13 +72,13 @@ def _by_preference(
         )
         weight = sum(term.weight for term in terms if eligibility.matches(term.preference, node))
         tiers.setdefault((taints, -weight), []).append(members)
-    return [
+    return (
         name
         for tier in sorted(tiers)
         for turn in itertools.zip_longest(*tiers[tier])
         for name in turn
         if name
-    ]
+    )
 
 
 def _preferred_terms(spec: PodSpec) -> tuple[PreferredTerm, ...]:
