@@ -64,7 +64,7 @@ def index() -> None:
     nodes = Index()
     for name, state in states.items():
         nodes.put(name, nodes.likeness(state))
-    nodes.prepare()
+    nodes.prepare(nodes.nodes)
     # As in the extender.
     gc.set_threshold(50_000, 20, 100)
     gc.freeze()

@@ -88,6 +88,11 @@ class Cache:
         self.refresh()
         return self._index
 
+    def prepare(self) -> None:
+        """Does ahead of time what the next request would have to."""
+        stale = list(self._stale)
+        self.index.prepare(stale)
+
     @property
     def is_stale(self) -> bool:
         return bool(self._stale)

@@ -30,7 +30,7 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
 
         def on_sync() -> None:
             if not sources.problem():
-                extender.cache.index.prepare()
+                extender.cache.prepare()
                 gc.collect()
                 gc.freeze()
                 log.info(

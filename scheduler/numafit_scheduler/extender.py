@@ -45,7 +45,7 @@ class Extender:
             self.waker.node_changed(name)
             if not self.cache.is_stale:
                 # Between requests, so that no pod waits for it.
-                loop.call_soon(self.cache.refresh)
+                loop.call_soon(self.cache.prepare)
 
         self.cache = Cache(loop.time, on_change)
         self.verdicts: Counter[str] = Counter()

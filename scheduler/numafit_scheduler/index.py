@@ -112,10 +112,11 @@ class Index:
         for ranking in self._rankings.values():
             ranking.changed.add(name)
 
-    def prepare(self) -> None:
-        """Counts every node's room now, so that the first pod does not wait for it."""
-        for likeness in self.nodes.values():
-            scoring.appraise(likeness.room)
+    def prepare(self, names: Iterable[str]) -> None:
+        """Counts these nodes' room now, so that the next pod does not wait for it."""
+        for name in names:
+            if likeness := self.nodes.get(name):
+                scoring.appraise(likeness.room)
 
     def admit(self, likeness: Likeness, demand: Demand) -> Verdict:
         """The kubelet's verdict."""
