@@ -22,8 +22,10 @@ _CONTROLLERS = (
 class ControlPlane:
     """Writes the files and makes the handles; starts nothing."""
 
-    def __init__(self, folder: Path, programs: Mapping[str, Path]) -> None:
+    def __init__(self, folder: Path, programs: Mapping[str, Path], address: str = "127.0.0.1") -> None:
+        """`address` is where nodes find the API server. It goes into the certificate."""
         folder.mkdir()
+        self._address = address
         self._folder = folder
         self._programs = programs
         self._api_port, self._etcd_port = ports.claim(), ports.claim()
@@ -111,7 +113,7 @@ class ControlPlane:
             f"--etcd-servers=http://127.0.0.1:{self._etcd_port}",
             f"--cert-dir={self._folder / 'pki'}",
             "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
+            f"--advertise-address={self._address}",
             f"--secure-port={self._api_port}",
             "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/24",

@@ -1,0 +1,63 @@
+"""`numafit agent` in a guest, from the source that this process would import."""
+
+import importlib.util
+import pkgutil
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from numafit_lab import credentials, ports
+from numafit_lab.guest import disk, qemu
+from numafit_lab.guest.node import AGENT_PORT, Guest
+from numafit_lab.options import merged
+
+_SOURCE = "/opt/numafit"
+_CONFIG = "/etc/numafit/agent.yaml"
+
+
+class Agent:
+    """Copies the source in, and starts nothing. It has the lab agent's limited rights in the cluster."""
+
+    def __init__(self, guest: Guest, config: Mapping[str, Any]) -> None:
+        self._guest = guest
+        self._port = guest.ports[AGENT_PORT]
+        kubeconfig = guest.kubeconfig(credentials.AGENT_USER, guest.control_plane.agent_token)
+        defaults = {"nodeName": guest.name, "kubeconfig": kubeconfig}
+        guest.write(_CONFIG, yaml.safe_dump(merged(defaults, config)))
+        self.copy_source()
+        self.service = guest.service(
+            "agent",
+            ["/usr/bin/python3", "-m", "numafit_cli", "agent", "--config", _CONFIG],
+            Environment=f"PYTHONPATH={_SOURCE}:{disk.DEPENDENCIES}",
+            # Mounts of its own, as in a container.
+            PrivateMounts="yes",
+        )
+
+    def copy_source(self) -> None:
+        """As one archive, since each file read from the shared folder costs several round trips."""
+        with tarfile.open(self._guest.share / "source.tar", "w") as archive:
+            for folder in _packages():
+                for file in folder.rglob("*.py"):
+                    archive.add(file, file.relative_to(folder.parent))
+        self._guest.run(f"mkdir -p {_SOURCE}; tar -xf {qemu.SHARE}/source.tar -C {_SOURCE}")
+
+    def wait_ready(self) -> None:
+        self._guest.wait_for(lambda: ports.healthy(self._port, "/readyz"), "the agent to be ready")
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The one sample with this name and these labels. Raises LookupError if there is not just one."""
+        families = text_string_to_metric_families(ports.fetch(self._port, "/metrics"))
+        named = [sample for family in families for sample in family.samples if sample.name == name]
+        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        if len(values) != 1:
+            raise LookupError(f"{name} with {labels} matches {len(values)} of {named}")
+        return values[0]
+
+
+def _packages() -> list[Path]:
+    names = (module.name for module in pkgutil.iter_modules() if module.name.partition("_")[0] == "numafit")
+    return [Path(spec.origin).parent for spec in map(importlib.util.find_spec, names) if spec and spec.origin]

@@ -1,0 +1,51 @@
+"""The configuration of containerd, its network plugin and the kubelet."""
+
+from numafit_lab.api import Json
+from numafit_lab.guest import busybox
+from numafit_lab.guest.qemu import SHARE
+
+POD_LOGS = "pods"
+"""In the shared folder, so that waiting for a pod's output costs the guest nothing."""
+
+CNI: Json = {
+    "cniVersion": "1.0.0",
+    "name": "pods",
+    "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}],
+}
+
+
+def containerd(cgroup_driver: str) -> str:
+    return f"""\
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{busybox.NAME}"
+enable_cdi = true
+cni.bin_dir = "/usr/lib/cni"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options.SystemdCgroup = {str(cgroup_driver == "systemd").lower()}
+"""
+
+
+def kubelet(cgroup_driver: str) -> Json:
+    return {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "cgroupDriver": cgroup_driver,
+        "failCgroupV1": False,
+        "topologyManagerPolicy": "single-numa-node",
+        "cpuManagerPolicy": "static",
+        "reservedSystemCPUs": "0",
+        "authentication": {"anonymous": {"enabled": False}, "webhook": {"enabled": True}},
+        "authorization": {"mode": "Webhook"},
+        "podLogsDir": str(SHARE / POD_LOGS),
+        "makeIPTablesUtilChains": False,
+        "resolvConf": "",
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": {"memory.available": "50Mi"},
+        # Device counts reach the Node at this pace.
+        "nodeStatusUpdateFrequency": "3s",
+        "nodeStatusReportFrequency": "5m",
+        "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
+        "featureGates": {"KubeletCrashLoopBackOffMax": True},
+    }

@@ -1,0 +1,46 @@
+"""What building the guest asks of the host, and how its programs are run."""
+
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from numafit.errors import NumafitError
+
+# Program -> its Debian package. All else is unpacked into the cache.
+_NEEDED = {"apt-get": "apt", "dpkg-deb": "dpkg", "perl": "perl", "unshare": "util-linux"}
+_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def check() -> None:
+    """Raises, saying what is missing, if the guest cannot be built here."""
+    if platform.machine() != "x86_64":
+        raise NumafitError("the guest can be built on x86-64 only, since it runs the host's kubelet binary")
+    if missing := [package for name, package in _NEEDED.items() if not shutil.which(name, path=_PATH)]:
+        raise NumafitError(f"building the guest needs Debian 12 or later, with: {', '.join(missing)}")
+    if os.geteuid() != 0:
+        raise NumafitError(
+            "building the guest needs root, to install its packages in a chroot; "
+            'run `sudo -E env "PATH=$PATH" COMMAND`'
+        )
+
+
+def run(*command: str | Path, environment: Mapping[str, str] | None = None, cwd: Path | None = None) -> str:
+    """Returns what the command printed. A failure shows the end of its output."""
+    result = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        cwd=cwd,
+        env={**os.environ, "PATH": _PATH, "LC_ALL": "C.UTF-8", **(environment or {})},
+        check=False,
+    )
+    if result.returncode != 0:
+        words = " ".join(map(str, command))[:300]
+        output = f"{result.stdout[-1500:]}{result.stderr[-1500:]}".strip()
+        raise NumafitError(f"`{words}` exited with status {result.returncode}:\n{output}")
+    return result.stdout

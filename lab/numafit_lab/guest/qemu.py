@@ -1,0 +1,60 @@
+"""The emulated machine: two NUMA nodes, each with one SR-IOV NIC, both NICs on one hub."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from numafit_lab.guest.disk import Disk
+from numafit_lab.process import Process
+
+ADDRESS = "10.0.2.15"
+HOST_ADDRESS = "10.0.2.2"
+"""Leads from the guest to the loopback interface of the lab's network namespace."""
+SHARE = Path("/share")
+
+_CPUS_PER_NODE = 1
+_KERNEL_FLAGS = "console=ttyS0 quiet mitigations=off panic=-1"
+_CGROUP_FLAGS = {1: "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", 2: ""}
+
+
+def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version: int) -> Process:
+    """`forwards` maps ports of the guest to ports of the lab. What the guest writes to its disk is lost."""
+    tools = disk.tools
+    forwarding = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{its}" for its, ours in forwards.items())
+    command: list[str | Path] = [
+        *tools.command("bin/qemu-system-x86_64"),
+        *("-L", tools.root / "usr/share/qemu", "-L", tools.root / "usr/share/seabios"),
+        # Never KVM: in a virtual machine it may open, and then hang before the kernel's first line.
+        *("-accel", "tcg,thread=multi", "-M", "q35", "-cpu", "Nehalem"),
+        *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
+        *("-smp", f"sockets=2,cores={_CPUS_PER_NODE},threads=1", "-m", "4G"),
+        *_numa_node(0),
+        *_numa_node(1),
+        *("-numa", "dist,src=0,dst=1,val=21"),
+        *("-kernel", disk.folder / "vmlinuz", "-initrd", disk.folder / "initramfs"),
+        *("-append", f"{_KERNEL_FLAGS} {_CGROUP_FLAGS[cgroup_version]}"),
+        *("-drive", f"file={_escaped(disk.folder)}/root.img,format=raw,if=none,id=disk,snapshot=on"),
+        *("-device", "virtio-blk-pci,drive=disk,bus=pcie.0"),
+        *("-fsdev", f"local,id=share,path={_escaped(share)},security_model=none"),
+        *("-device", "virtio-9p-pci,fsdev=share,mount_tag=share,bus=pcie.0"),
+        # The lab's namespace has no way out, so neither has the guest.
+        *("-netdev", f"user,id=management,ipv6=off{forwarding}"),
+        *("-device", "virtio-net-pci,netdev=management,bus=pcie.0,romfile="),
+    ]
+    environment = {"QEMU_MODULE_DIR": str(tools.libraries / "qemu")}
+    return Process("QEMU", command, share.with_name("console.log"), (share / "booted").exists, environment)
+
+
+def _numa_node(node: int) -> list[str]:
+    cpus = f"{node * _CPUS_PER_NODE}-{(node + 1) * _CPUS_PER_NODE - 1}"
+    return [
+        *("-object", f"memory-backend-ram,id=memory{node},size=2G"),
+        *("-numa", f"node,nodeid={node},cpus={cpus},memdev=memory{node}"),
+        *("-device", f"pxb-pcie,id=bus{node},bus_nr={64 * (node + 1)},numa_node={node},bus=pcie.0"),
+        *("-device", f"pcie-root-port,id=port{node},bus=bus{node},chassis={node + 1}"),
+        *("-netdev", f"hubport,id=cable{node},hubid=0"),
+        *("-device", f"igb,netdev=cable{node},bus=port{node},mac=52:54:00:00:01:0{node},romfile="),
+    ]
+
+
+def _escaped(path: Path) -> str:
+    return str(path).replace(",", ",,")

@@ -1,0 +1,49 @@
+"""Commands in the guest, over one ssh connection, since an emulated key exchange takes seconds."""
+
+import subprocess
+from pathlib import Path
+
+from numafit.errors import NumafitError
+from numafit_lab.guest import host
+from numafit_lab.guest.tools import Tools
+from numafit_lab.process import Process
+
+_TIMEOUT_SECONDS = 300
+
+
+class CommandError(NumafitError):
+    pass
+
+
+class Shell:
+    def __init__(self, tools: Tools, share: Path, port: int) -> None:
+        """Makes the key that the guest will accept. Starts nothing."""
+        key, socket = share / "key", share.with_name("ssh.sock")
+        host.run(*tools.command("bin/ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", key)
+        options = ("BatchMode=yes", "StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null")
+        self._ssh: list[str | Path] = [
+            *tools.command("bin/ssh"),
+            *("-F", "none", "-i", key, "-S", socket, "-p", str(port)),
+            *(f"-o{option}" for option in (*options, "IdentitiesOnly=yes", "LogLevel=ERROR")),
+            "root@127.0.0.1",
+        ]
+        self.connection = Process("ssh", [*self._ssh, "-M", "-N"], share.with_name("ssh.log"), socket.exists)
+
+    def run(self, script: str, stdin: str = "") -> str:
+        """Runs `script` as root with `sh -e`, and returns what it printed."""
+        try:
+            result = subprocess.run(
+                [*self._ssh, f"set -e\n{script}"],
+                input=stdin,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIMEOUT_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise CommandError(f"in the guest, this did not end in {_TIMEOUT_SECONDS} s: {script}") from error
+        if result.returncode != 0:
+            output = f"{result.stdout[-2000:]}{result.stderr[-2000:]}"
+            raise CommandError(f"in the guest, this exited with {result.returncode}: {script}\n{output}")
+        return result.stdout
