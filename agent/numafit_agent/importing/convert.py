@@ -1,0 +1,103 @@
+"""From a file with peers' configs to one config of ours."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from numafit import settings
+from numafit.errors import InputError, NumafitError
+from numafit_agent.config import Config
+from numafit_agent.importing import documents, mellanox, overlaps, render, sriov
+from numafit_agent.importing.documents import Found
+from numafit_agent.importing.peer import Entry, Flags, without_pool
+from numafit_agent.importing.values import Note
+from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, address_variable
+
+PEERS = (mellanox.PEER, sriov.PEER)
+
+_GPU_COMMENT = """\
+Not imported: a list of pools replaces all the defaults, so this keeps the one for GPUs.
+It stands aside while NVIDIA's plugin runs."""
+_PICK = "to import only one config, give --from its ConfigMap's name or its data key"
+
+
+class Imported(Struct, frozen=True):
+    pools: tuple[PoolConfig, ...]
+    yaml: str
+    notes: tuple[Note, ...]
+
+
+def convert(data: bytes, file: str, flags: Flags, only: str | None = None) -> Imported:
+    """`only` names the ConfigMap or data key to read. Raises InputError."""
+    notes: list[Note] = []
+    try:
+        configs = _choose(list(documents.find(data, file, PEERS, notes)), file, only)
+        entries = list(_entries(configs, flags, notes))
+    except RecursionError as error:
+        raise InputError(f"{file}: nested too deeply") from error
+    if not entries:
+        raise configs[0].config.fault(f"{configs[0].peer.marker} is empty, so there is nothing to import")
+    imported = overlaps.settle(list(_with_own_variables(entries, notes)), notes)
+    if not imported:
+        notes.append(Note(file, "no resource was carried over"))
+    kept = _default_gpu_pools(imported, entries)
+    pools = (*imported, *kept)
+    text = render.as_yaml(pools, {pool.resource: _GPU_COMMENT for pool in kept})
+    if settings.parse(text.encode(), Config, source="the imported config").pools != pools:
+        raise NumafitError(f"{file}: the imported config does not read back as written; please report this")
+    return Imported(pools, text, tuple(dict.fromkeys(notes)))
+
+
+def _choose(configs: Sequence[Found], file: str, only: str | None) -> Sequence[Found]:
+    if not configs:
+        wanted = " or ".join(f"`{peer.marker}` ({peer.name})" for peer in PEERS)
+        raise InputError(f"{file}: found no config, bare or in a ConfigMap's data, with the key {wanted}")
+    if only is None:
+        return configs
+    if chosen := [each for each in configs if only in each.names]:
+        return chosen
+    names = [name for each in configs for name in each.names]
+    hint = settings.suggest(only, names) if names else "the file has no ConfigMap"
+    raise InputError(f"{file}: no config is in a ConfigMap or data key named {only!r}; {hint}")
+
+
+def _entries(configs: Sequence[Found], flags: Flags, notes: list[Note]) -> Iterator[Entry]:
+    """A file may hold a config for each node, most of them alike."""
+    seen: dict[str, Entry] = {}
+    meanings: dict[str, list[object]] = {}
+    for found in configs:
+        own_notes: list[Note] = []
+        entries = list(found.peer.read(found.config, flags, own_notes))
+        earlier = meanings.setdefault(found.peer.name, [])
+        meaning = [(entry.resource, entry.pool, entry.claims) for entry in entries]
+        if not entries or meaning in earlier:
+            continue
+        if earlier:
+            notes.append(found.config.note(f"merged with another config of {found.peer.name}; {_PICK}"))
+        earlier.append(meaning)
+        notes += own_notes
+        for entry in entries:
+            if (first := seen.setdefault(entry.resource, entry)) is not entry:
+                hint = "" if first in entries else f"; {_PICK}"
+                raise entry.value.fault(f"{entry.resource} is also defined at {first.value.place}{hint}")
+            yield entry
+
+
+def _with_own_variables(entries: Sequence[Entry], notes: list[Note]) -> Iterator[Entry]:
+    owners: dict[str, str] = {}
+    for entry in entries:
+        variable = address_variable(entry.resource)
+        if entry.pool and (owner := owners.setdefault(variable, entry.resource)) != entry.resource:
+            entry = without_pool(entry, f"it and {owner} would both set {variable}; rename one", notes)
+        yield entry
+
+
+def _default_gpu_pools(imported: Sequence[PoolConfig], entries: Sequence[Entry]) -> list[PoolConfig]:
+    if any(pool.devices == "gpu" for pool in imported):
+        return []
+    taken = {address_variable(entry.resource) for entry in entries}
+    return [
+        pool
+        for pool in DEFAULT_POOLS
+        if pool.devices == "gpu" and address_variable(pool.resource) not in taken
+    ]

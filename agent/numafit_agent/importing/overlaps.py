@@ -1,0 +1,78 @@
+"""Spells out as `exclude` what the peers settle by order, or not at all: an exclusive device has one pool."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from numafit_agent.importing.peer import Entry, without_pool
+from numafit_agent.importing.values import Note
+from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.selector import Selector, may_overlap
+
+
+def settle(entries: Sequence[Entry], notes: list[Note]) -> list[PoolConfig]:
+    settled: list[Entry] = []
+    for entry in entries:
+        if entry.pool and entry.pool.mode == "exclusive":
+            entry = _yield_to_earlier(entry, entry.pool, settled, notes)
+        if entry.pool is None:
+            _warn_of_leftovers(entry, settled, notes)
+        settled.append(entry)
+    exclusive = [entry.pool for entry in settled if entry.pool and entry.pool.mode == "exclusive"]
+    return [_yield_to_exclusive(entry, entry.pool, exclusive, notes) for entry in settled if entry.pool]
+
+
+def _yield_to_earlier(entry: Entry, pool: PoolConfig, earlier: Sequence[Entry], notes: list[Note]) -> Entry:
+    claims = [(other.resource, claim) for other in earlier for claim in other.claims]
+    claims = [(resource, claim) for resource, claim in claims if _meets(claim.selector, pool.select)]
+    for resource in dict.fromkeys(resource for resource, claim in claims if not claim.exact):
+        text = f"may lose devices: it leaves out all that {resource}, which comes first, might take"
+        notes.append(entry.value.note(f"{entry.resource} {text}"))
+    select = tuple(
+        each for each in pool.select if not any(_covers(claim.selector, each) for _, claim in claims)
+    )
+    if not select:
+        takers = ", ".join(dict.fromkeys(resource for resource, _ in claims))
+        return without_pool(entry, f"no device is left for it after {takers}", notes)
+    exclude = dict.fromkeys(claim.selector for _, claim in claims if _meets(claim.selector, select))
+    return replace(entry, pool=replace(pool, select=select, exclude=tuple(exclude)))
+
+
+def _warn_of_leftovers(entry: Entry, earlier: Sequence[Entry], notes: list[Note]) -> None:
+    """Once our pools are gone from the plugin's config, their devices fall to its later entries."""
+    for pool in (other.pool for other in earlier if other.pool and other.claims):
+        if any(_meets(claim.selector, pool.select) for claim in entry.claims):
+            text = f"{entry.resource} may take the devices of {pool.resource} once that leaves this config"
+            notes.append(entry.value.note(f"{text}; narrow it, or they are handed out twice"))
+
+
+def _yield_to_exclusive(
+    entry: Entry, pool: PoolConfig, exclusive: Sequence[PoolConfig], notes: list[Note]
+) -> PoolConfig:
+    if pool.mode == "exclusive":
+        return pool
+    exclude = list(pool.exclude)
+    for other in exclusive:
+        if taken := [each for each in other.select if _meets(each, pool.select)]:
+            text = f"leaves out whatever {other.resource} selects, as no device can be shared and exclusive"
+            notes.append(entry.value.note(f"{pool.resource} {text}"))
+            exclude += taken
+    return replace(pool, exclude=tuple(dict.fromkeys(exclude)))
+
+
+def _meets(selector: Selector, others: Iterable[Selector]) -> bool:
+    return any(may_overlap(selector, other) for other in others)
+
+
+def _covers(wide: Selector, narrow: Selector) -> bool:
+    """True only if every device that meets `narrow` meets `wide`."""
+
+    def within(name: str) -> bool:
+        outer, inner = getattr(wide, name), getattr(narrow, name)
+        if name == "has_vfs" and narrow.parents:
+            return not outer
+        if name == "parents":
+            return bool(inner) and all(each in outer or each.partition("#")[0] in outer for each in inner)
+        return bool(inner and set(inner) <= set(outer)) if isinstance(outer, tuple) else bool(inner == outer)
+
+    return all(map(within, wide.given))

@@ -1,0 +1,87 @@
+"""The SR-IOV network device plugin. A unit is one function, and a device belongs to its first match."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from numafit import settings
+from numafit_agent.importing import filters, sriov_selector
+from numafit_agent.importing.peer import Entry, Flags, Peer, rdma_pool, resource_name, without_pool
+from numafit_agent.importing.sriov_selector import Reading
+from numafit_agent.importing.values import Note, Value
+from numafit_deviceplugins.config import PoolConfig
+
+_KEYS = ("resourceName", "resourcePrefix", "deviceType", "excludeTopology", "selectors", "additionalInfo")
+_DEFAULT_PREFIX = "intel.com"
+_VHOST_FILES = ("/dev/vhost-net", "/dev/net/tun")
+_KEEP = "let the SR-IOV plugin keep serving it"
+# These are not PCI network functions, so they keep no device from a later entry.
+_OTHER_TYPES = {
+    "accelerator": f"accelerators are not RDMA devices; {_KEEP}",
+    "auxNetDevice": f"pools cannot select subfunctions by type; {_KEEP}, and see that no pool takes them",
+}
+
+
+def _read(config: Value, flags: Flags, notes: list[Note]) -> Iterator[Entry]:
+    entries = config.section(("resourceList",), notes).get("resourceList")
+    for value in entries.items() if entries else ():
+        yield _entry(value, flags, notes)
+
+
+def _entry(value: Value, flags: Flags, notes: list[Note]) -> Entry:
+    keys = value.section(_KEYS, notes)
+    entry = Entry(value, resource_name(value, keys, flags.resource_prefix or _DEFAULT_PREFIX))
+    if reason := _OTHER_TYPES.get(_device_type(keys)):
+        return without_pool(entry, reason, notes)
+    selectors = keys["selectors"].items() if "selectors" in keys else []
+    readings = [sriov_selector.read(each, notes) for each in selectors]
+    entry = replace(entry, claims=tuple(each.claim for each in readings if each.claim))
+    if not any(each.is_rdma for each in readings):
+        return without_pool(entry, f"none of its selectors has `isRdma: true`; {_KEEP}", notes)
+    notes.extend(
+        each.value.note(f"this selector is left out: {each.obstacle}") for each in readings if each.obstacle
+    )
+    usable = [each for each in readings if not each.obstacle]
+    if not usable:
+        return without_pool(entry, f"none of its selectors is left; {_KEEP}", notes)
+    if not (flags.resource_prefix or filters.is_given(keys.get("resourcePrefix"))):
+        text = (
+            f"named {entry.resource}; if the plugin runs with --resource-prefix, give this command the same"
+        )
+        notes.append(value.note(text))
+    return replace(entry, pool=_pool(entry, keys, usable, notes))
+
+
+def _device_type(keys: Mapping[str, Value]) -> str:
+    kind = (keys["deviceType"].text() if "deviceType" in keys else "") or "netDevice"
+    if kind not in (known := ("netDevice", *_OTHER_TYPES)):
+        raise keys["deviceType"].fault(f"{kind!r} is not valid; {settings.suggest(kind, known)}")
+    return kind
+
+
+def _pool(
+    entry: Entry, keys: Mapping[str, Value], readings: Sequence[Reading], notes: list[Note]
+) -> PoolConfig:
+    select = tuple(dict.fromkeys(each.claim.selector for each in readings if each.claim))
+    vhost = {each.vhost for each in readings}
+    if len(vhost) > 1:
+        notes.append(keys["selectors"].note("needVhostNet now holds for all devices of the pool"))
+    if "additionalInfo" in keys and any(keys["additionalInfo"].entries()):
+        notes.append(
+            keys["additionalInfo"].note("not carried over: the _INFO variable will lack these pairs")
+        )
+    if not all(each.parents for each in select):
+        text = (
+            "the plugin passed over a device with the host's default route; if one matches, add an `exclude`"
+        )
+        notes.append(keys["selectors"].note(text))
+    return replace(
+        rdma_pool(entry.value, entry.resource),
+        select=select,
+        numa_hints=not ("excludeTopology" in keys and keys["excludeTopology"].truth()),
+        sriov_env=True,
+        extra_files=_VHOST_FILES if any(vhost) else (),
+    )
+
+
+PEER = Peer("the SR-IOV network device plugin", "resourceList", _read)

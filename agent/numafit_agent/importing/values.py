@@ -1,0 +1,123 @@
+"""A peer's config as values that know their place, read with the habits of Go's JSON decoder."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import yaml
+from msgspec import Struct
+
+from numafit import settings
+from numafit.errors import InputError
+
+_NULL = "tag:yaml.org,2002:null"
+
+
+class Note(Struct, frozen=True):
+    """Something that was not carried over as it stood."""
+
+    place: str
+    text: str
+
+
+class Origin(Struct, frozen=True):
+    """The file that a text is in."""
+
+    file: str
+    first_line: int = 1
+    keeps_lines: bool = True
+    """False for a text that is quoted or folded inside another."""
+
+    def line(self, index: int) -> int:
+        return self.first_line + (index if self.keeps_lines else 0)
+
+
+class Value(Struct, frozen=True):
+    """A node, not what YAML would make of it: `1017` and `off` may be text."""
+
+    node: yaml.Node
+    origin: Origin
+    path: str = ""
+
+    @property
+    def line(self) -> int:
+        return self.origin.line(self.node.start_mark.line)
+
+    @property
+    def place(self) -> str:
+        return f"{self.origin.file}:{self.line}" + (f": {self.path}" if self.path else "")
+
+    @property
+    def is_section(self) -> bool:
+        return isinstance(self.node, yaml.MappingNode)
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == _NULL
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {problem}")
+
+    def note(self, text: str) -> Note:
+        return Note(self.place, text)
+
+    def text(self) -> str:
+        if not isinstance(self.node, yaml.ScalarNode):
+            raise self._expected("a single value")
+        return str(self.node.value)
+
+    def count(self) -> int:
+        if not (whole := re.fullmatch(r"([0-9]{1,18})(\.0+)?", self.text().strip())):
+            raise self._expected("a whole number, 0 or more")
+        return int(whole[1])
+
+    def truth(self) -> bool:
+        truth = yaml.SafeLoader.bool_values.get(self.text().strip().lower())
+        if truth is None:
+            raise self._expected("true or false")
+        return truth
+
+    def items(self) -> list["Value"]:
+        """One value needs no brackets."""
+        if not isinstance(self.node, yaml.SequenceNode):
+            return [self]
+        return [Value(node, self.origin, f"{self.path}[{n}]") for n, node in enumerate(self.node.value)]
+
+    def entries(self) -> Iterator[tuple[str, "Value"]]:
+        """A section's keys in order, but for those that are null, which Go passes over."""
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self._expected("a section of keys and values")
+        try:
+            yaml.constructor.SafeConstructor().flatten_mapping(self.node)
+        except yaml.YAMLError as error:
+            raise self.fault("`<<` takes a section") from error
+        for key, node in self.node.value:
+            name = Value(key, self.origin, self.path).text()
+            value = Value(node, self.origin, f"{self.path}.{name}" if self.path else name)
+            if not value.is_null:
+                yield name, value
+
+    def get(self, key: str) -> "Value | None":
+        found = [value for name, value in self.entries() if name.lower() == key.lower()]
+        return found[-1] if found else None
+
+    def section(self, keys: Sequence[str], notes: list[Note]) -> dict[str, "Value"]:
+        """The values of the known keys, in whatever case they are written."""
+        known = {key.lower(): key for key in keys}
+        found: dict[str, Value] = {}
+        for name, value in self.entries():
+            key = known.get(name.lower())
+            if key is None:
+                notes.append(
+                    value.note(f"ignored, as the plugin has no such key; {settings.suggest(name, keys)}")
+                )
+                continue
+            if key in found:
+                notes.append(found[key].note("ignored, as the key is given again and the last one counts"))
+            found[key] = value
+        return found
+
+    def _expected(self, kind: str) -> InputError:
+        found = "a section" if self.is_section else "a list"
+        if isinstance(self.node, yaml.ScalarNode):
+            found = "nothing" if self.is_null else repr(self.node.value[:60])
+        return self.fault(f"expected {kind}, found {found}")

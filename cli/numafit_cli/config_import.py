@@ -1,0 +1,45 @@
+"""`numafit config import`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numafit.errors import InputError
+from numafit_cli.output import DocumentFormat, print_json, printable
+
+
+def import_config(
+    file: Annotated[str, typer.Argument(help="The plugin's config, bare or in a ConfigMap; - is stdin.")],
+    only: Annotated[
+        str | None, typer.Option("--from", metavar="NAME", help="Read only this ConfigMap or data key.")
+    ] = None,
+    resource_prefix: Annotated[
+        str | None,
+        typer.Option(metavar="PREFIX", help="The SR-IOV plugin's flag of this name, if it is set."),
+    ] = None,
+    output: Annotated[
+        DocumentFormat, typer.Option("--output", "-o", help="Output format.")
+    ] = DocumentFormat.YAML,
+) -> None:
+    """Turn the config of the RDMA shared or the SR-IOV device plugin into the agent's.
+
+    What could not be carried over is listed on stderr.
+    """
+    from numafit_agent.importing import convert, peer, render
+
+    name = "stdin" if file == "-" else file
+    try:
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        imported = convert.convert(data, name, peer.Flags(resource_prefix), only)
+    except OSError as error:
+        raise InputError(printable(f"{name}: cannot read it: {error.strerror}")) from error
+    except InputError as error:
+        raise InputError(printable(str(error))) from error
+    if output is DocumentFormat.JSON:
+        print_json(render.document(imported.pools))
+    else:
+        typer.echo(imported.yaml, nl=False)
+    for note in imported.notes:
+        typer.echo(printable(f"numafit: {note.place}: {note.text}"), err=True)
