@@ -52,6 +52,8 @@ class RdmaPort(Struct, frozen=True):
     link_layer: str | None = None
     rate_gbps: float | None = None
     netdevs: tuple[str, ...] = ()
+    p_key: int | None = None
+    """The first in its table, which is the one that applications use unless told otherwise."""
 
 
 class RdmaDevice(Struct, frozen=True):
@@ -66,6 +68,15 @@ class RdmaDevice(Struct, frozen=True):
     """Its verbs character device, such as `/dev/infiniband/uverbs0`."""
     umad: tuple[str, ...] = ()
     issm: tuple[str, ...] = ()
+    guid: str | None = None
+    parent_netdevs: tuple[str, ...] = ()
+    """For a virtual function, the interfaces of its physical function."""
+    has_netdev_here: bool = False
+    """One of its own interfaces is in the reader's network namespace."""
+    capacity: Mapping[str, int] = {}
+    """How many verbs objects it can hold, by kind, such as `qp`. Empty if unknown."""
+    away: Literal["netdev", "device"] | None = None
+    """What of it is in another network namespace, and so shown as it was last seen."""
 
     @property
     def numa(self) -> int | None:
@@ -102,6 +113,8 @@ class Machine(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     rdma_cm: str | None = None
     """The host's one connection manager device, where its module is loaded."""
+    rdma_netns: Literal["shared", "exclusive"] | None = None
+    """Whether all network namespaces see every RDMA device, or each device belongs to one."""
     gpu_control_files: tuple[str, ...] = ()
     """Those of the driver's common device files, such as `/dev/nvidiactl`, that exist."""
     sources: tuple[Source, ...] = ()

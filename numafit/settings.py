@@ -22,6 +22,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def parse(data: bytes, kind: type[T], *, source: str) -> T:
@@ -90,6 +91,13 @@ def _shown(node: yaml.Node) -> str:
     return "a list" if isinstance(node, yaml.SequenceNode) else "a section"
 
 
+def _stands_for_a_list(node: yaml.Node, item: inspect.Type) -> bool:
+    """One value needs no brackets. Where items have required keys, a missing dash is more likely a slip."""
+    if isinstance(item, inspect.StructType):
+        return isinstance(node, yaml.MappingNode) and not any(field.required for field in item.fields)
+    return isinstance(node, yaml.ScalarNode)
+
+
 def _paths(kind: inspect.Type) -> Iterable[str]:
     """The dotted path of every key below a section."""
     if isinstance(kind, inspect.StructType):
@@ -114,6 +122,8 @@ class _Reader:
             return self._section(node, kind, path)
         if isinstance(kind, inspect.VarTupleType):
             if not isinstance(node, yaml.SequenceNode):
+                if _stands_for_a_list(node, kind.item_type):
+                    return (self.read(node, kind.item_type, path),)
                 return self.fault(node, path, f"expected a list, found {_shown(node)}")
             return tuple(self.read(item, kind.item_type, f"{path}[{n}]") for n, item in enumerate(node.value))
         if not isinstance(node, yaml.ScalarNode):
@@ -167,9 +177,16 @@ class _Reader:
 
 def _scalar(text: str, kind: inspect.Type) -> object:
     if isinstance(kind, inspect.LiteralType):
+        # A tool that reads YAML 1.1, as Helm does, writes an unquoted `off` back as `false`.
+        if text.lower() == "false" and "off" in kind.values:
+            return "off"
         if text not in kind.values:
             raise ValueError(f"{text!r} is not valid; {suggest(text, map(str, kind.values))}")
         return text
+    if isinstance(kind, inspect.BoolType):
+        if text.lower() not in _TRUTHS:
+            raise ValueError(f"expected true or false, found {text!r}")
+        return _TRUTHS[text.lower()]
     if isinstance(kind, inspect.IntType | inspect.FloatType):
         return _number(text, kind)
     if isinstance(kind, inspect.StrType):

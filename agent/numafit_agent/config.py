@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from numafit import address, settings
 from numafit.errors import InputError
-from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, check_together
+from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, RdmaConfig, check_together
 
 _HTTPS_URL = re.compile(r"https://([\w-]+(\.[\w-]+)*|\[[\w:.]+\])(:[0-9]{1,5})?(/\S*)?", re.ASCII)
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
@@ -32,6 +32,10 @@ class KubeletConfig(Struct, frozen=True, rename="camel"):
             raise ValueError(f"configzUrl: {self.configz_url!r} is not an https:// address")
 
 
+class CdiConfig(Struct, frozen=True, rename="camel"):
+    dir: str | None = None
+
+
 class LogConfig(Struct, frozen=True, rename="camel"):
     level: Literal["debug", "info", "warning", "error"] = "info"
     format: Literal["json", "text"] = "json"
@@ -42,11 +46,14 @@ class Config(Struct, frozen=True, rename="camel"):
     node_name: str | None = None
     kubeconfig: str | None = None
     root: str = "/"
+    state_dir: str | None = None
     listen: str = ":9717"
     resync_seconds: Seconds = 30.0
     hardware_poll_seconds: Seconds = 1.0
     kubelet: KubeletConfig = KubeletConfig()
     log: LogConfig = LogConfig()
+    rdma: RdmaConfig = RdmaConfig()
+    cdi: CdiConfig = CdiConfig()
     pools: tuple[PoolConfig, ...] = DEFAULT_POOLS
 
     def __post_init__(self) -> None:

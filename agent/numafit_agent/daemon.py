@@ -11,16 +11,17 @@ from pathlib import Path
 from numafit.kube import endpoints
 from numafit.kube.client import Client
 from numafit.machine import Machine
-from numafit_agent import hotplug
+from numafit_agent import hotplug, paths
+from numafit_agent.announcer import Announcer
 from numafit_agent.config import Config, node_name
 from numafit_agent.exporter.loop import Exporter
 from numafit_agent.exporter.reader import Reader
-from numafit_agent.kubelet import checkpoints, events, podresources
+from numafit_agent.kubelet import events, podresources
 from numafit_agent.metrics import Metrics
-from numafit_deviceplugins import pools, sockets
-from numafit_deviceplugins.grants import OpenGrants
-from numafit_deviceplugins.plugin import Phase, Plugin
-from numafit_deviceplugins.pool import Pool
+from numafit_agent.rdma_metrics import RdmaMetrics
+from numafit_agent.steward import Steward
+from numafit_deviceplugins import sockets
+from numafit_deviceplugins.plugin import Phase
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +45,31 @@ class _Agent:
     def __init__(self, config: Config, api: Client, kubelet: podresources.Client) -> None:
         self._config = config
         self._plugin_dir = Path(config.kubelet.device_plugin_dir)
-        self._grants = OpenGrants()
+        folders = paths.of(config)
         self._metrics = Metrics()
-        self._hardware = hotplug.Monitor(
-            Path(config.root), config.hardware_poll_seconds, on_change=self._on_machine
+        self._announcer = Announcer(api, node_name(config))
+        self._steward = Steward(
+            config,
+            folders,
+            own_variables=self._own_variables,
+            is_served=kubelet.is_served,
+            on_change=self._on_plugin,
+            post=self._announcer.post,
         )
-        self._plugins = [
-            Plugin(
-                Pool(pool),
-                self._plugin_dir,
-                self._grants,
-                is_served=kubelet.is_served,
-                on_change=self._on_plugin,
-            )
-            for pool in config.pools
-        ]
+        self._plugins, issuer = self._steward.plugins, self._steward.issuer
+        self._hardware = hotplug.Monitor(
+            Path(config.root),
+            config.hardware_poll_seconds,
+            folders,
+            on_change=self._on_machine,
+            on_scan=self._steward.check_limits,
+        )
+        self._rdma_metrics = RdmaMetrics(Path(config.root), issuer, lambda: self._hardware.machine)
+        self._metrics.registry.register(self._rdma_metrics)
         self._exporter = Exporter(
             node_name(config),
             api,
-            Reader(config.kubelet, kubelet, api, self._grants),
+            Reader(config.kubelet, kubelet, api, issuer.grants),
             plugins=self._plugins,
             machine=lambda: self._hardware.machine,
             resync_seconds=config.resync_seconds,
@@ -78,14 +85,13 @@ class _Agent:
         )
 
     async def run(self, stop: asyncio.Event) -> None:
-        app = endpoints.application(self._problems, self._metrics.registry)
+        app = endpoints.application(self._problems, self._metrics.registry, self._rdma_metrics.prepare)
         async with endpoints.serving(app, self._config.listen), asyncio.TaskGroup() as group:
             log.info("started", extra={"node": node_name(self._config), "listen": self._config.listen})
             sockets.remove_abandoned(self._plugin_dir)
             plugins = [group.create_task(plugin.run()) for plugin in self._plugins]
-            others = [
-                group.create_task(part) for part in (self._hardware.run(), self._files.run(), self._export())
-            ]
+            parts = (self._hardware, self._files, self._steward, self._announcer)
+            others = [group.create_task(work) for work in (*(part.run() for part in parts), self._export())]
             await stop.wait()
             self._exporter.stopping = True
             for task in plugins:
@@ -108,14 +114,17 @@ class _Agent:
         for plugin in self._plugins:
             if plugin.phase is Phase.WAITING:
                 yield f"{plugin.resource}: {plugin.detail}"
+        yield from self._steward.problems
         if problem := self._exporter.problem:
             yield problem
 
     def _on_machine(self, machine: Machine) -> None:
-        for plugin, pool in zip(self._plugins, pools.build(self._config.pools, machine), strict=True):
-            _log_changes(plugin.pool, pool)
-            plugin.update(pool)
+        self._steward.on_machine(machine)
         self._exporter.pacer.wake()
+
+    def _own_variables(self, uid: str, container: str) -> set[str]:
+        pods = (pod for pod in self._exporter.pods.objects.values() if pod.kubelet_uid == uid)
+        return {name for pod in pods for name in pod.variables(container)}
 
     def _on_plugin(self) -> None:
         self._exporter.devices_changed()
@@ -126,21 +135,5 @@ class _Agent:
         self._exporter.devices_changed()
 
     def _on_device_checkpoint(self) -> None:
-        if self._grants and (recorded := checkpoints.read_devices(self._plugin_dir)):
-            self._grants.close_recorded(recorded.held_ids())
+        self._steward.issuer.catch_up()
         self._exporter.pacer.hint()
-
-
-def _log_changes(old: Pool, new: Pool) -> None:
-    resource = {"resource": new.config.resource}
-    for device, reason in sorted(set(new.skipped) - set(old.skipped)):
-        log.warning("device not served", extra={**resource, "device": device, "reason": reason})
-    before = {member.name: member.fault for member in old.members}
-    after = {member.name: member.fault for member in new.members}
-    if before.keys() != after.keys():
-        log.info("pool changed", extra={**resource, "devices": list(after)})
-    for name, fault in after.items():
-        if fault and fault != before.get(name):
-            log.warning("device unhealthy", extra={**resource, "device": name, "reason": fault})
-        elif not fault and before.get(name):
-            log.info("device healthy again", extra={**resource, "device": name})

@@ -1,58 +1,76 @@
 """Keeps the machine's inventory current: at once through udev, and through a cheap poll for the rest."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 import pyudev
 from msgspec.structs import replace
 
-from numafit.machine import Gpu, Machine, RdmaDevice
-from numafit_agent.hardware import inventory, nvml, rdma
+from numafit.machine import Gpu, Machine, RdmaDevice, Source
+from numafit_agent.hardware import inventory, nvml, rdma, recall, verbs
+from numafit_agent.paths import Paths
+from numafit_agent.threads import in_daemon_thread
 
 log = logging.getLogger(__name__)
 
-# Not `net`: every pod's interface would cause a scan.
-_SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "pci", "cpu", "memory")
+_SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "net", "pci", "cpu", "memory")
 # One device brings several events, and its files appear among them.
 _SETTLE_SECONDS = 0.1
-_NVML_RETRY_SECONDS = 60.0
+_RETRY_SECONDS = 60.0
 
 
 class Monitor:
-    """`on_change(machine)` is called after each change. GPUs come late, so that NVML never holds RDMA up."""
+    """`on_change(machine)` is called after each change. GPUs come late, so that NVML never holds RDMA up.
 
-    def __init__(self, root: Path, poll_seconds: float, *, on_change: Callable[[Machine], None]) -> None:
+    `on_scan()` is called after each scan, since a device that was removed and added again looks unchanged.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        poll_seconds: float,
+        paths: Paths,
+        *,
+        on_change: Callable[[Machine], None],
+        on_scan: Callable[[], None],
+    ) -> None:
         self.machine = Machine()
         self.scanned = asyncio.Event()
         """Set once the first scan is complete, GPUs included."""
         self._root = root
         self._poll_seconds = poll_seconds
         self._on_change = on_change
+        self._on_scan = on_scan
         self._rescan = asyncio.Event()
         self._fingerprint: Hashable = None
-        self._found: Machine = Machine()
+        self._found = Machine()
+        self._memory = recall.stored(paths)
+        self._gpus: tuple[Gpu, ...] = ()
+        self._nvml_source: tuple[Source, ...] = ()
+        self._verbs: tuple[verbs.Capacities, Source] | None = None
         self._ask_nvml = asyncio.Event()
+        self._ask_verbs = asyncio.Event()
 
     async def run(self) -> None:
         with self._uevents():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._scan())
                 tasks.create_task(self._follow_gpus())
+                tasks.create_task(self._follow_verbs())
                 await self._poll()
 
     async def _scan(self) -> None:
         while True:
             self._rescan.clear()
             self._fingerprint = await asyncio.to_thread(inventory.fingerprint, self._root)
-            found = self._found = await asyncio.to_thread(inventory.read_machine, self._root)
-            nvml_source = tuple(source for source in self.machine.sources if source.name == nvml.SOURCE)
-            self._set(replace(found, gpus=self.machine.gpus, sources=found.sources + nvml_source))
+            self._found = await asyncio.to_thread(inventory.read_machine, self._root)
+            self._assemble()
+            self._on_scan()
             self._ask_nvml.set()
+            self._ask_verbs.set()
             await self._rescan.wait()
             await asyncio.sleep(_SETTLE_SECONDS)
 
@@ -62,26 +80,44 @@ class Monitor:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._ask_nvml.wait(), retry)
             self._ask_nvml.clear()
-            enriched = await _in_daemon_thread(nvml.enrich, self._found)
-            gpus = _with_last_mig_modes(enriched.gpus, self.machine.gpus)
-            self._set(replace(self.machine, gpus=gpus, sources=enriched.sources))
+            enriched = await in_daemon_thread(nvml.enrich, self._found)
+            self._gpus = _with_last_mig_modes(enriched.gpus, self._gpus)
+            self._nvml_source = tuple(source for source in enriched.sources if source.name == nvml.SOURCE)
+            self._assemble()
             self.scanned.set()
-            failed = any(
-                s.name == nvml.SOURCE and s.status in ("failed", "partial") for s in enriched.sources
-            )
-            retry = _NVML_RETRY_SECONDS if failed else None
+            failed = any(source.status in ("failed", "partial") for source in self._nvml_source)
+            retry = _RETRY_SECONDS if failed else None
+
+    async def _follow_verbs(self) -> None:
+        while True:
+            await self._ask_verbs.wait()
+            self._ask_verbs.clear()
+            names = verbs.askable(self._found)
+            known = self._verbs[0] if self._verbs else {}
+            if self._verbs is None or not known.keys() >= set(names):
+                capacities, source = await in_daemon_thread(verbs.query, names)
+                # What a device can hold does not change, and limits must not follow a passing failure.
+                self._verbs = known | capacities, source
+                self._assemble()
 
     async def _poll(self) -> None:
         """A link going down sends no uevent, and neither does the NVIDIA driver's making a device file."""
         while True:
             await asyncio.sleep(self._poll_seconds)
             # A port's state comes from the HCA's firmware, which can hang; Allocate must not.
-            before = self.machine.rdma
+            before = self._found.rdma
             fingerprint, devices = await asyncio.to_thread(self._glance, before)
             if fingerprint != self._fingerprint:
                 self._rescan.set()
-            elif devices is not before and self.machine.rdma is before:
-                self._set(replace(self.machine, rdma=devices))
+            elif devices is not before and self._found.rdma is before:
+                self._found = replace(self._found, rdma=devices)
+                self._assemble()
+
+    def _assemble(self) -> None:
+        machine = recall.complete(self._found, self._memory.value)
+        self._memory.set(recall.memorise(machine))
+        machine = replace(machine, gpus=self._gpus, sources=machine.sources + self._nvml_source)
+        self._set(verbs.merge(machine, *self._verbs) if self._verbs else machine)
 
     def _glance(self, devices: tuple[RdmaDevice, ...]) -> tuple[Hashable, tuple[RdmaDevice, ...]]:
         return inventory.fingerprint(self._root), rdma.refresh_ports(self._root, devices)
@@ -113,7 +149,9 @@ class Monitor:
 
         def drain() -> None:
             try:
-                if list(iter(lambda: monitor.poll(timeout=0), None)):
+                paths = [device.device_path for device in iter(lambda: monitor.poll(timeout=0), None)]
+                # Every pod brings a virtual interface.
+                if any(not path.startswith("/devices/virtual/net/") for path in paths):
                     self._rescan.set()
             except OSError:
                 # Events were lost.
@@ -133,18 +171,3 @@ def _with_last_mig_modes(gpus: tuple[Gpu, ...], earlier: tuple[Gpu, ...]) -> tup
     return tuple(
         replace(gpu, mig_enabled=modes.get(gpu.uuid)) if gpu.mig_enabled is None else gpu for gpu in gpus
     )
-
-
-async def _in_daemon_thread(work: Callable[[Machine], Machine], machine: Machine) -> Machine:
-    """Unlike the loop's executor, such a thread does not delay our exit while NVML hangs."""
-    future: concurrent.futures.Future[Machine] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work(machine))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)

@@ -93,7 +93,12 @@ def _plugin_metrics(plugins: Sequence[Plugin]) -> Iterator[Metric]:
     allocations = CounterMetricFamily(
         "numafit_plugin_allocations", "Allocate calls.", labels=["resource", "result"]
     )
+    devices = GaugeMetricFamily(
+        "numafit_device_healthy", "1 if a pool's device is healthy.", labels=["resource", "device"]
+    )
     for plugin in plugins:
+        for member in plugin.pool.members:
+            devices.add_metric([plugin.resource, member.name], not member.fault)
         for phase in Phase:
             phases.add_metric([plugin.resource, phase], plugin.phase is phase)
         healthy = len(plugin.pool.healthy_ids)
@@ -102,4 +107,4 @@ def _plugin_metrics(plugins: Sequence[Plugin]) -> Iterator[Metric]:
         registrations.add_metric([plugin.resource], plugin.registrations)
         allocations.add_metric([plugin.resource, "granted"], plugin.allocations[True])
         allocations.add_metric([plugin.resource, "refused"], plugin.allocations[False])
-    yield from (phases, slots, registrations, allocations)
+    yield from (phases, slots, devices, registrations, allocations)

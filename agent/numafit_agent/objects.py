@@ -11,9 +11,17 @@ class _PodStatus(Struct, frozen=True, rename="camel"):
     start_time: str | None = None
 
 
+class _Variable(Struct, frozen=True):
+    name: str = ""
+
+
+class _Container(Container, frozen=True):
+    env: tuple[_Variable, ...] | None = None
+
+
 class _PodSpec(Struct, frozen=True, rename="camel"):
-    containers: tuple[Container, ...] = ()
-    init_containers: tuple[Container, ...] = ()
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
 
 
 class Pod(Object, frozen=True):
@@ -29,6 +37,12 @@ class Pod(Object, frozen=True):
     def extended_resources(self) -> set[str]:
         given = (each.resources for each in (*self.spec.init_containers, *self.spec.containers))
         return {name for each in given if each and each.limits for name in each.limits if "/" in name}
+
+    def variables(self, container: str) -> set[str]:
+        named = (
+            each for each in (*self.spec.init_containers, *self.spec.containers) if each.name == container
+        )
+        return {variable.name for each in named for variable in each.env or ()}
 
     @property
     def finished(self) -> bool:

@@ -11,11 +11,12 @@ from numafit.kube.client import ApiError, Client
 from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
 from numafit.nrt import codec, schema
+from numafit_agent import paths
 from numafit_agent.config import Config, node_name
 from numafit_agent.exporter import publisher, state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS
 from numafit_agent.exporter.reader import Reader
-from numafit_agent.hardware import inventory, nvml
+from numafit_agent.hardware import inventory, nvml, recall
 from numafit_agent.kubelet import podresources
 from numafit_agent.objects import Node, Pod
 from numafit_deviceplugins import pools, sockets
@@ -31,7 +32,8 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
     name = node_name(config)
     kubelet = podresources.Client(Path(config.kubelet.root_dir))
     kubelet.incarnation()
-    machine = nvml.enrich(inventory.read_machine(Path(config.root)))
+    found = nvml.enrich(inventory.read_machine(Path(config.root)))
+    machine = recall.complete(found, recall.stored(paths.of(config)).value)
     async with (
         Client(Path(config.kubeconfig) if config.kubeconfig else None) as api,
         contextlib.aclosing(kubelet),
@@ -63,9 +65,7 @@ async def _settled(
 ) -> schema.Topology:
     """Reads until two readings agree: without the API, that is what rules out a half-admitted pod."""
     plugin_dir = Path(config.kubelet.device_plugin_dir)
-    ours = [
-        p for p in pools.build(config.pools, machine) if not sockets.live_rival(plugin_dir, p.config.resource)
-    ]
+    ours = [p for p in pools.build(config.pools, machine) if not sockets.live_rival(plugin_dir, p.resource)]
     previous = None
     trouble = ""
     for _ in range(round(PATIENCE_SECONDS / _PAUSE_SECONDS)):

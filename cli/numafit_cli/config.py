@@ -6,9 +6,11 @@ from typing import Annotated
 import msgspec
 import typer
 
+from numafit_cli.config_import import import_config
 from numafit_cli.output import Format, FormatOption, print_json, printable
 
 app = typer.Typer(no_args_is_help=True, help="Work with the agent's config.")
+app.command("import")(import_config)
 
 
 @app.command()
@@ -17,6 +19,7 @@ def check(
 ) -> None:
     """Check a config. With -o json, print it with all defaults filled in."""
     from numafit_agent import config as agent_config
+    from numafit_deviceplugins import selector
 
     config = agent_config.load(file)
     if output is Format.JSON:
@@ -25,4 +28,7 @@ def check(
     typer.echo(f"{printable(str(file))} is valid." + ("" if config.pools else " It has no pools."))
     for pool in config.pools:
         slots = "" if pool.mode == "exclusive" else f", {pool.slot_count} slots"
-        typer.echo(f"  {pool.resource}: {pool.devices}, {pool.select.function} function, {pool.mode}{slots}")
+        chosen = " or ".join(map(selector.describe, pool.select)) or "any device"
+        excluded = "".join(f", not {selector.describe(each)}" for each in pool.exclude)
+        joined = f"; joined through {pool.join}" if pool.join else ""
+        typer.echo(f"  {pool.resource}: {pool.devices}, {pool.mode}{slots}; {chosen}{excluded}{joined}")

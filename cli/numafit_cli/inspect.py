@@ -12,24 +12,47 @@ from numafit_cli import output
 
 def command(
     root: Annotated[
-        Path,
-        typer.Option(metavar="DIR", readable=False, help="The directory that holds sys/ and proc/."),
-    ] = Path("/"),
+        Path | None,
+        typer.Option(
+            metavar="DIR", readable=False, help="The directory that holds sys/ and proc/.", show_default="/"
+        ),
+    ] = None,
+    config_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--config", metavar="FILE", help="An agent's config: say which pools each device joins."
+        ),
+    ] = None,
     output_format: output.FormatOption = output.Format.TEXT,
 ) -> None:
     """Show NUMA nodes, GPUs and RDMA devices, and how close they are to each other."""
-    from numafit_agent.hardware import inventory, nvml
+    from msgspec.structs import replace
 
+    from numafit_agent import config as agent_config
+    from numafit_agent import paths
+    from numafit_agent.hardware import inventory, nvml, recall
+    from numafit_cli import inspect_pools
+
+    config = agent_config.load(config_file)
+    root = root or Path(config.root)
     _check_root(root)
     machine = nvml.enrich(inventory.read_machine(root))
+    devices = None
+    if config_file:
+        memory = recall.stored(paths.of(replace(config, root=str(root))))
+        devices = inspect_pools.memberships(config.pools, recall.complete(machine, memory.value))
     if output_format is output.Format.JSON:
         from numafit_cli import inspect_json
 
-        output.print_json(inspect_json.document(machine))
+        output.print_json(inspect_json.document(machine) | ({} if devices is None else {"pools": devices}))
     else:
         from numafit_cli import inspect_text
 
-        inspect_text.show(machine)
+        inspect_text.show(machine, [] if devices is None else [inspect_pools.tree(devices)])
+    if errors := [
+        f"{config_file}: {name}: {each.error}" for name, each in (devices or {}).items() if each.error
+    ]:
+        raise InputError("\n".join(errors))
 
 
 def _check_root(root: Path) -> None:

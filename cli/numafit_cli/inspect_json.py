@@ -24,6 +24,7 @@ def document(machine: Machine) -> dict[str, object]:
         },
         "rdma_details": {device.name: _rdma_details(device) for device in machine.rdma},
         "rdma_cm": machine.rdma_cm,
+        "rdma_netns_mode": machine.rdma_netns,
         "gpu_control_files": machine.gpu_control_files,
         "hugepages": {node.id: node.hugepages for node in machine.numa},
         "cpus": {cpu.id: _without(asdict(cpu), "id") for cpu in machine.cpus},

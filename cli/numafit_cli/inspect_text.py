@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -18,7 +18,7 @@ _UNLIMITED = 1_000_000
 _STATUS_STYLES = {"absent": "dim", "partial": "yellow", "failed": "red"}
 
 
-def show(machine: Machine) -> None:
+def show(machine: Machine, further: Sequence[RenderableType] = ()) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console()
@@ -27,7 +27,7 @@ def show(machine: Machine) -> None:
     else:
         # Unwrapped, each fact is one line for grep.
         console.width, matrix_width = _UNLIMITED, _PIPED_MATRIX_WIDTH
-    for index, part in enumerate(_parts(machine, matrix_width)):
+    for index, part in enumerate([*_parts(machine, matrix_width), *further]):
         if index:
             console.print()
         console.print(part)
@@ -37,6 +37,8 @@ def _parts(machine: Machine, matrix_width: int) -> Iterator[RenderableType]:
     yield inspect_tree.overview(machine)
     yield from inspect_tree.trees(machine)
     yield from inspect_matrix.blocks(machine, matrix_width)
+    if machine.rdma and machine.rdma_netns:
+        yield Text(f"RDMA netns mode: {machine.rdma_netns}")
     troubled = [source for source in machine.sources if source.status != "ok"]
     if troubled:
         tree = Tree(Text("Sources not fully read", "bold"))

@@ -6,46 +6,114 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
+
+from numafit_deviceplugins import selector
+from numafit_deviceplugins.selector import Selector, Traits
 
 # A RoCE port's GID table can be as small as 128 entries, of which each pod's interface takes two.
 DEFAULT_SLOTS = 63
+MOST_SLOTS = 10_000
+# The kernel reads this number as `max`.
+UNLIMITED = 2**31 - 1
+
+LimitsMode = Literal["auto", "required", "off"]
+Limit = Annotated[int, Meta(ge=1, le=UNLIMITED)]
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _RESOURCE_NAME = re.compile(
     rf"(?=.{{1,244}}/){_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", re.A
 )
+_DEVICE_FILE = re.compile(r"/dev(/[\w-][\w.-]*)+", re.A)
+_RDMA_TRAITS = {"names", "netdevs", "link_layers", "p_keys", "min_rate", "max_rate", "parents", "has_vfs"}
 
 
-class Selector(Struct, frozen=True, rename="camel"):
-    function: Literal["physical", "virtual", "any"] = "any"
+class RdmaConfig(Struct, frozen=True, rename="camel"):
+    limits: LimitsMode = "auto"
+    cgroup_dir: str | None = None
+    device_info_dir: str | None = None
+    flap_hold_seconds: Annotated[float, Meta(ge=0, le=3600)] = 2.0
 
 
 class PoolConfig(Struct, frozen=True, rename="camel"):
     resource: str
     devices: Literal["rdma", "gpu"]
     mode: Literal["exclusive", "shared", "all"] = "exclusive"
-    # The kubelet takes the whole list of slots in one message of at most 4 MiB.
-    slots: Annotated[int, Meta(ge=1, le=2000)] | None = None
-    select: Selector = Selector()
+    slots: Annotated[int, Meta(ge=1, le=MOST_SLOTS)] | None = None
+    select: tuple[Selector, ...] = ()
+    exclude: tuple[Selector, ...] = ()
+    limits: LimitsMode | None = None
+    hca_handles: Limit | None = None
+    hca_objects: Limit | None = None
+    join: str | None = None
+    inject: Literal["specs", "cdi"] = "specs"
+    numa_hints: bool = True
+    library_env: bool = True
+    sriov_env: bool = False
+    extra_files: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        name = self.resource
-        if not _RESOURCE_NAME.fullmatch(name) or "kubernetes.io/" in name or name.startswith("requests."):
-            raise ValueError(f"resource: {name!r} is not an extended resource name such as 'rdma/hca'")
+        # An empty section means the default, and so excludes nothing.
+        force_setattr(self, "exclude", tuple(each for each in self.exclude if each.given))
+        if not any(each.given for each in self.select):
+            force_setattr(self, "select", ())
+        _check_resource("resource", self.resource)
+        if self.join is not None:
+            _check_resource("join", self.join)
+        for file in self.extra_files:
+            if not _DEVICE_FILE.fullmatch(file) or "/issm" in file:
+                raise ValueError(f"extraFiles: {file!r} is not a file under /dev that a pod may have")
+        self._check_mode()
+        if self.devices == "gpu":
+            self._check_gpus()
+
+    def _check_mode(self) -> None:
         if self.mode == "exclusive" and self.slots is not None:
             raise ValueError("slots: an exclusive pool has no slots; remove the key, or set `mode: shared`")
-        if self.devices == "gpu" and self.mode != "exclusive":
+        if self.join and self.mode != "exclusive":
+            raise ValueError(
+                "join: only an exclusive pool can be joined; in others each container takes a slot"
+            )
+        limits = {"limits": self.limits, "hcaHandles": self.hca_handles, "hcaObjects": self.hca_objects}
+        for key in (key for key, value in limits.items() if value is not None):
+            if not self.can_be_limited:
+                raise ValueError(f"{key}: only shared RDMA devices have limits; remove the key")
+            if key != "limits" and self.limits == "off":
+                raise ValueError(f"{key}: the pool has `limits: off`; remove one of the two")
+
+    def _check_gpus(self) -> None:
+        if self.mode != "exclusive":
             raise ValueError(f"mode: GPUs cannot be {self.mode!r}; expected 'exclusive'")
+        for each in (*self.select, *self.exclude):
+            if foreign := each.given & _RDMA_TRAITS:
+                raise ValueError(f"{selector.KEYS[min(foreign)]}: GPUs cannot be selected by this key")
 
     @property
     def slot_count(self) -> int:
         return 1 if self.mode == "exclusive" else self.slots or DEFAULT_SLOTS
 
+    @property
+    def can_be_limited(self) -> bool:
+        return self.devices == "rdma" and self.mode != "exclusive"
+
+    def rejection(self, device: Traits) -> str | None:
+        """Why the pool does not select the device, or None if it does."""
+        reasons = [selector.mismatch(each, device) for each in self.select]
+        if reasons and all(reasons):
+            return "; ".join(dict.fromkeys(filter(None, reasons)))
+        barring = (each for each in self.exclude if selector.mismatch(each, device) is None)
+        return next((f"it is excluded by {selector.describe(each)}" for each in barring), None)
+
+
+def _check_resource(key: str, name: str) -> None:
+    if not _RESOURCE_NAME.fullmatch(name) or "kubernetes.io/" in name or name.startswith("requests."):
+        raise ValueError(f"{key}: {name!r} is not an extended resource name such as 'rdma/hca'")
+
 
 DEFAULT_POOLS = (
-    PoolConfig("rdma/hca", "rdma", "shared", select=Selector("physical")),
-    PoolConfig("rdma/hca-all", "rdma", "all", select=Selector("physical")),
-    PoolConfig("rdma/hca-exclusive", "rdma", "exclusive", select=Selector("virtual")),
+    PoolConfig("rdma/hca", "rdma", "shared", select=(Selector("physical"),)),
+    PoolConfig("rdma/hca-all", "rdma", "all", select=(Selector("physical"),)),
+    PoolConfig("rdma/hca-exclusive", "rdma", "exclusive", select=(Selector("virtual"),)),
     PoolConfig("nvidia.com/gpu", "gpu", "exclusive"),
 )
 
@@ -55,16 +123,26 @@ def address_variable(resource: str) -> str:
     return "PCIDEVICE_" + re.sub("[^A-Z0-9]", "_", resource.upper())
 
 
+def cannot_share(first: PoolConfig, second: PoolConfig) -> bool:
+    """The kubelet counts each resource alone, and would hand such a device out twice."""
+    return first.devices == second.devices and "exclusive" in (first.mode, second.mode)
+
+
 def check_together(pools: Sequence[PoolConfig]) -> None:
-    """Raises ValueError if two pools clash. The kubelet counts each resource alone, and would not notice."""
-    for first, second in itertools.combinations(pools, 2):
-        both = f"{first.resource!r} and {second.resource!r}"
-        if first.resource == second.resource:
-            raise ValueError(f"pools: the resource {first.resource!r} is given twice")
-        if (variable := address_variable(first.resource)) == address_variable(second.resource):
-            raise ValueError(f"pools: {both} would both set {variable}; rename one")
-        apart = {first.select.function, second.select.function} == {"physical", "virtual"}
-        if first.devices == second.devices and "exclusive" in (first.mode, second.mode) and not apart:
+    """Raises ValueError if two pools clash on any machine. Other clashes show only with the devices."""
+    names = [name for pool in pools for name in (pool.resource, pool.join) if name]
+    for first_name, second_name in itertools.combinations(names, 2):
+        if first_name == second_name:
+            raise ValueError(f"pools: the resource {first_name!r} is given twice")
+        if (variable := address_variable(first_name)) == address_variable(second_name):
             raise ValueError(
-                f"pools: {both} select the same devices, but an exclusive device has only one pool"
+                f"pools: {first_name!r} and {second_name!r} would both set {variable}; rename one"
+            )
+    for first, second in itertools.combinations(pools, 2):
+        pairs = itertools.product(first.select or [Selector()], second.select or [Selector()])
+        unexcused = cannot_share(first, second) and not (first.exclude or second.exclude)
+        if unexcused and any(itertools.starmap(selector.must_overlap, pairs)):
+            raise ValueError(
+                f"pools: {first.resource!r} and {second.resource!r} select the same devices, but an "
+                "exclusive device has only one pool; narrow `select`, or add `exclude`"
             )

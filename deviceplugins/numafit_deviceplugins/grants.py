@@ -1,4 +1,4 @@
-"""Grants that the kubelet has asked for and not yet recorded.
+"""Grants that the kubelet has asked for and not yet recorded: those of the container that it is admitting.
 
 A PodResources List makes the kubelet rebuild its set of devices in use. If a pod has just ended, that drops
 the devices of such a grant, and they can be handed out twice. So the exporter waits while one is open.
@@ -6,15 +6,25 @@ the devices of such a grant, and they can be handed out twice. So the exporter w
 
 import asyncio
 import contextlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from numafit_deviceplugins.ledger import Records
 
 # The kubelet says nothing when it abandons an admission.
 _OPEN_SECONDS = 1.0
 
 
+class _Open(Struct, frozen=True):
+    ids: frozenset[str]
+    deadline: float
+
+
 class OpenGrants:
     def __init__(self) -> None:
-        self._open: dict[str, tuple[frozenset[str], float]] = {}
+        self._open: dict[str, _Open] = {}
+        self._checkpoint: object = None
         self._changed = asyncio.Event()
 
     def __bool__(self) -> bool:
@@ -22,14 +32,23 @@ class OpenGrants:
 
     def open(self, resource: str, ids: Iterable[str]) -> None:
         """Admission is serial, so this also closes the resource's earlier grant."""
-        self._open[resource] = frozenset(ids), asyncio.get_running_loop().time() + _OPEN_SECONDS
+        deadline = asyncio.get_running_loop().time() + _OPEN_SECONDS
+        self._open[resource] = _Open(frozenset(ids), deadline)
 
-    def close_recorded(self, recorded: Mapping[str, Set[str]]) -> None:
-        """`recorded` has the IDs per resource in a device checkpoint that was just written."""
+    def unrecorded(self) -> set[str]:
+        """The resources, however long ago they were asked for: another plugin's call may be slow."""
+        return set(self._open)
+
+    def close_recorded(self, records: Records) -> None:
+        """Call it before `open` too: an older checkpoint may have the same IDs for a pod that has ended."""
+        if records.version in (None, self._checkpoint):
+            return
+        self._checkpoint = records.version
+        now = asyncio.get_running_loop().time()
         self._open = {
-            resource: (ids, deadline)
-            for resource, (ids, deadline) in self._open.items()
-            if not ids <= recorded.get(resource, frozenset())
+            resource: grant
+            for resource, grant in self._open.items()
+            if now < grant.deadline and not records.holding(resource, grant.ids)
         }
         self._changed.set()
 
@@ -40,5 +59,5 @@ class OpenGrants:
                 await asyncio.wait_for(self._changed.wait(), seconds)
 
     def _seconds_left(self) -> float:
-        latest = max((deadline for _, deadline in self._open.values()), default=0.0)
+        latest = max((grant.deadline for grant in self._open.values()), default=0.0)
         return latest - asyncio.get_running_loop().time()

@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from numafit_deviceplugins import sockets
-from numafit_deviceplugins.grants import OpenGrants
+from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.pool import Pool
 from numafit_deviceplugins.rivals import Rivals
 from numafit_deviceplugins.service import Service
@@ -37,7 +37,7 @@ class Plugin:
         self,
         pool: Pool,
         directory: Path,
-        grants: OpenGrants,
+        issuer: Issuer,
         *,
         is_served: Callable[[str], Awaitable[bool]],
         on_change: Callable[[], None],
@@ -49,7 +49,7 @@ class Plugin:
         self.allocations = {True: 0, False: 0}
         """By whether they were granted."""
         self._directory = directory
-        self._grants = grants
+        self._issuer = issuer
         self._rivals = Rivals(directory, self.resource, is_served)
         self._on_change = on_change
         self._wake = asyncio.Event()
@@ -58,7 +58,7 @@ class Plugin:
 
     @property
     def resource(self) -> str:
-        return self.pool.config.resource
+        return self.pool.resource
 
     def update(self, pool: Pool) -> None:
         if pool != self.pool:
@@ -115,7 +115,7 @@ class Plugin:
             lost.set()
             self.check()
 
-        service = Service(self.pool, self._grants, on_stream_end=on_stream_end, on_allocate=self._count)
+        service = Service(self.pool, self._issuer, on_stream_end=on_stream_end, on_allocate=self._count)
         server = grpc.aio.server()
         rpc.add_DevicePluginServicer_to_server(service, server)
         try:

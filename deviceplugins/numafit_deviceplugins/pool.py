@@ -1,4 +1,4 @@
-"""A pool on one machine: its devices, the IDs under which the kubelet knows them, and what a grant holds."""
+"""A pool on one machine: its devices, and the IDs under which the kubelet knows them."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,21 @@ from functools import cached_property
 from msgspec import Struct
 
 from numafit import chooser
-from numafit_deviceplugins.config import PoolConfig, address_variable
+from numafit.machine import RdmaDevice
+from numafit_deviceplugins.config import LimitsMode, PoolConfig
+
+
+class Conditions(Struct, frozen=True, kw_only=True):
+    """What shapes a node's pools besides their configs and the hardware."""
+
+    limits: LimitsMode = "off"
+    """For pools that do not say."""
+    limits_problem: str | None = None
+    """Why the kernel cannot enforce limits."""
+    cdi_problem: str | None = None
+    """Why no CDI spec can be written."""
+    flapping: frozenset[str] = frozenset()
+    """RDMA devices whose link is up, and not yet trusted."""
 
 
 class Member(Struct, frozen=True):
@@ -22,12 +36,7 @@ class Member(Struct, frozen=True):
     files: tuple[str, ...]
     fault: str | None = None
     """Why it is unhealthy."""
-
-
-class Grant(Struct, frozen=True):
-    members: tuple[Member, ...]
-    files: tuple[str, ...]
-    env: Mapping[str, str]
+    hcas: tuple[RdmaDevice, ...] = ()
 
 
 class Pool(Struct, frozen=True, dict=True):
@@ -38,6 +47,22 @@ class Pool(Struct, frozen=True, dict=True):
     """An environment variable that is to list the granted IDs."""
     skipped: tuple[tuple[str, str], ...] = ()
     """Devices that the pool selects and cannot serve, each with the reason."""
+    limited: bool = False
+    """No container starts without its rdma cgroup limits."""
+    joining: bool = False
+    """This is the companion resource through which containers join the devices of `config`."""
+
+    @property
+    def resource(self) -> str:
+        return self.config.join if self.joining and self.config.join else self.config.resource
+
+    @property
+    def distinct(self) -> bool:
+        return self.config.mode == "shared"
+
+    @property
+    def needs_pre_start(self) -> bool:
+        return self.limited or self.joining
 
     @cached_property
     def member_of(self) -> Mapping[str, Member]:
@@ -47,12 +72,15 @@ class Pool(Struct, frozen=True, dict=True):
     def healthy_ids(self) -> frozenset[str]:
         return frozenset(slot for member in self.members if not member.fault for slot in member.ids)
 
+    def members_behind(self, ids: Iterable[str]) -> tuple[Member, ...]:
+        """Each once, in the pool's order. Raises KeyError for an ID that is not in the pool."""
+        names = {self.member_of[slot].name for slot in ids}
+        return tuple(member for member in self.members if member.name in names)
+
     def prefer(self, available: Iterable[str], required: Sequence[str], size: int) -> list[str]:
         """The IDs that a container should get. IDs that have left the pool are passed over."""
-        offered: dict[str, list[str]] = {}
-        for slot in set(available).difference(required):
-            if member := self.member_of.get(slot):
-                offered.setdefault(member.name, []).append(slot)
+        on_offer = set(available).difference(required)
+        offered = {member.name: on_offer.intersection(member.ids) for member in self.members}
         taken = Counter(self.member_of[slot].name for slot in required if slot in self.member_of)
         picked = chooser.choose(
             {name: len(slots) for name, slots in offered.items()}, taken, size - len(required)
@@ -62,24 +90,11 @@ class Pool(Struct, frozen=True, dict=True):
             *(slot for name, count in picked.items() for slot in sorted(offered[name])[:count]),
         ]
 
-    def grant(self, ids: Iterable[str]) -> Grant:
-        """Raises KeyError for an ID that is not in the pool."""
-        names = {self.member_of[slot].name for slot in ids}
-        members = tuple(member for member in self.members if member.name in names)
-        addresses = dict.fromkeys(address for member in members for address in member.addresses)
-        env = {address_variable(self.config.resource): ",".join(addresses)}
-        if self.ids_variable:
-            env[self.ids_variable] = ",".join(member.ids[0] for member in members)
-        return Grant(
-            members, (*(file for member in members for file in member.files), *self.common_files), env
-        )
+
+def slot_ids(name: str, slots: int) -> tuple[str, ...]:
+    return tuple(f"{name}::{slot}" for slot in range(slots))
 
 
-def slot_ids(name: str, config: PoolConfig) -> tuple[str, ...]:
-    if config.mode == "exclusive":
-        return (name,)
-    return tuple(f"{name}::{slot}" for slot in range(config.slot_count))
-
-
-def selects(config: PoolConfig, *, virtual: bool) -> bool:
-    return config.select.function in ("any", "virtual" if virtual else "physical")
+def numbered_ids(slots: int) -> tuple[str, ...]:
+    """For slots that stand for no one device. The Mellanox plugin's are these too, so its pods carry over."""
+    return tuple(map(str, range(slots)))

@@ -1,59 +1,145 @@
 """Pools of RDMA devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
-from numafit.machine import Machine, RdmaDevice
+from numafit.machine import Machine, PciFunction, RdmaDevice
+from numafit_deviceplugins import selector
 from numafit_deviceplugins.config import PoolConfig
-from numafit_deviceplugins.pool import Member, Pool, selects, slot_ids
+from numafit_deviceplugins.pool import Conditions, Member, Pool, numbered_ids, slot_ids
+from numafit_deviceplugins.selector import Traits
 
-_ALL = "all"
+# The kubelet takes a pool's whole list of slots in one message of at most 4 MiB.
+MOST_SLOTS_IN_A_POOL = 80_000
+UP = ("ACTIVE", "ACTIVE_DEFER")
+
+_NO_GUID = "0000:0000:0000:0000"
 
 
-def build(config: PoolConfig, machine: Machine) -> Pool:
+def traits(machine: Machine) -> dict[str, Traits]:
+    """By RDMA name."""
+    with_vfs = {function.physical_function for function in machine.pci}
+    return {device.name: _traits(device, with_vfs) for device in machine.rdma}
+
+
+def _traits(device: RdmaDevice, with_vfs: set[str | None]) -> Traits:
+    function = device.pci or PciFunction("")
+    values: dict[str, Iterable[str | None]] = {
+        "vendors": [function.vendor],
+        "device_ids": [function.device],
+        "drivers": [function.driver],
+        "addresses": [function.address],
+        "names": [device.name],
+        "netdevs": device.netdevs,
+        "link_layers": [port.link_layer.lower() for port in device.ports if port.link_layer],
+        "p_keys": [selector.p_key(port.p_key) for port in device.ports if port.p_key is not None],
+        "parents": [*device.parent_netdevs, function.physical_function],
+    }
+    return Traits(
+        {key: tuple(dict.fromkeys(filter(None, found))) for key, found in values.items()},
+        virtual=device.is_virtual_function,
+        vf_index=function.vf_index,
+        has_vfs=function.address in with_vfs,
+        rate=max((port.rate_gbps for port in device.ports if port.rate_gbps), default=None),
+    )
+
+
+def build(config: PoolConfig, machine: Machine, selected: Sequence[str], conditions: Conditions) -> Pool:
     names = _stable_names(machine.rdma)
+    faults = link_faults(machine)
+    devices = [device for device in machine.rdma if device.name in selected]
+    slots = min(config.slot_count, MOST_SLOTS_IN_A_POOL // max(len(devices), 1))
     members = []
     skipped = []
-    for device in machine.rdma:
-        if not selects(config, virtual=device.is_virtual_function):
-            continue
+    for device in devices:
         if device.uverbs is None:
             skipped.append((device.name, "it has no verbs device; is the ib_uverbs module loaded?"))
             continue
         name = names[device.name]
-        addresses = (device.pci.address,) if device.pci else ()
-        # The issm files stay out: opening one makes the holder a subnet manager.
-        files = (device.uverbs, *device.umad)
-        members.append(Member(name, slot_ids(name, config), device.numa, addresses, files, _fault(device)))
+        member = Member(
+            name=name,
+            ids=slot_ids(name, slots) if config.mode == "shared" else (name,),
+            numa=device.numa if config.numa_hints else None,
+            addresses=(device.pci.address,) if device.pci else (),
+            # The issm files stay out: opening one makes the holder a subnet manager.
+            files=(device.uverbs, *device.umad),
+            fault=_fault(device, config, faults, conditions),
+            hcas=(device,),
+        )
+        members.append(member)
     if config.mode == "all" and members:
         members = [_as_one(members, config)]
-    return Pool(config, tuple(members), (machine.rdma_cm,) if machine.rdma_cm else (), skipped=tuple(skipped))
+    mode = config.limits or conditions.limits
+    limited = mode == "required" or (mode == "auto" and not conditions.limits_problem)
+    return Pool(
+        config,
+        tuple(members),
+        (machine.rdma_cm,) if machine.rdma_cm else (),
+        skipped=tuple(skipped),
+        limited=limited and config.can_be_limited,
+    )
 
 
-def _stable_names(devices: Iterable[RdmaDevice]) -> dict[str, str]:
-    """RDMA names follow probe order, so a device goes by its PCI address if it is first to claim it."""
-    names: dict[str, str] = {}
-    claimed = set()
-    for device in sorted(devices, key=lambda device: device.indirect):
-        name = device.pci.address if device.pci and device.pci.address not in claimed else device.name
-        claimed.add(name)
-        names[device.name] = name
-    return names
+def link_faults(machine: Machine) -> dict[str, str]:
+    """The devices that cannot carry traffic, by RDMA name."""
+    parents = _by_address(machine.rdma)
+    faults = {}
+    for device in machine.rdma:
+        fault = _dead_ports(device)
+        if fault and device.pci and device.pci.physical_function and _awaits_its_cni(device):
+            parent = parents.get(device.pci.physical_function)
+            fault = _dead_ports(parent) if parent else None
+        if fault:
+            faults[device.name] = fault
+    return faults
 
 
-def _fault(device: RdmaDevice) -> str | None:
+def _awaits_its_cni(device: RdmaDevice) -> bool:
+    """An idle VF is down until a CNI plugin sets its interface up or, on InfiniBand, gives it a GUID."""
+    return device.guid == _NO_GUID or all(port.physical_state == "Disabled" for port in device.ports)
+
+
+def _dead_ports(device: RdmaDevice) -> str | None:
     # A state that cannot be read is no evidence of a fault.
-    if not device.ports or any(port.state in (None, "ACTIVE", "ACTIVE_DEFER") for port in device.ports):
+    if not device.ports or any(port.state in (None, *UP) for port in device.ports):
         return None
     return f"{device.name}: " + ", ".join(f"port {port.number} is {port.state}" for port in device.ports)
 
 
+def _fault(
+    device: RdmaDevice, config: PoolConfig, faults: Mapping[str, str], conditions: Conditions
+) -> str | None:
+    if device.away and config.mode == "exclusive":
+        return None
+    if device.away == "device":
+        return f"{device.name} is in another network namespace"
+    if device.name in conditions.flapping:
+        return f"{device.name}: its link keeps going down, and must stay up for a while"
+    return faults.get(device.name)
+
+
+def _by_address(devices: Iterable[RdmaDevice]) -> dict[str, RdmaDevice]:
+    """A function's own device or, if it has none, the first on top of it."""
+    found: dict[str, RdmaDevice] = {}
+    for device in sorted(devices, key=lambda device: device.indirect):
+        if device.pci:
+            found.setdefault(device.pci.address, device)
+    return found
+
+
+def _stable_names(devices: Sequence[RdmaDevice]) -> dict[str, str]:
+    """RDMA names follow probe order, so a device goes by its PCI address if it is first to claim it."""
+    by_name = {device.name: device.name for device in devices}
+    return by_name | {device.name: address for address, device in _by_address(devices).items()}
+
+
 def _as_one(members: list[Member], config: PoolConfig) -> Member:
     return Member(
-        name=_ALL,
-        ids=slot_ids(_ALL, config),
+        name="all",
+        ids=numbered_ids(config.slot_count),
         numa=None,
         addresses=tuple(address for member in members for address in member.addresses),
         files=tuple(file for member in members for file in member.files),
         # Servers often have a port with no cable, which must not take the whole pool away.
         fault="no port is active" if all(member.fault for member in members) else None,
+        hcas=tuple(hca for member in members for hca in member.hcas),
     )

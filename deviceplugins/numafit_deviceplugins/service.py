@@ -7,8 +7,9 @@ from typing import Any
 
 import grpc
 
-from numafit_deviceplugins.grants import OpenGrants
-from numafit_deviceplugins.pool import Grant, Pool
+from numafit_deviceplugins.cdi import GrantError
+from numafit_deviceplugins.issuer import Issuer
+from numafit_deviceplugins.pool import Pool
 from numafit_proto import deviceplugin_pb2 as pb
 from numafit_proto import deviceplugin_pb2_grpc as rpc
 
@@ -18,30 +19,31 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Service(rpc.DevicePluginServicer):
-    """No call does I/O: Allocate has no deadline, and a slow one stalls all admission on the node."""
-
     def __init__(
         self,
         pool: Pool,
-        grants: OpenGrants,
+        issuer: Issuer,
         *,
         on_stream_end: Callable[[], None],
         on_allocate: Callable[[bool], None],
     ) -> None:
         self._pool = pool
-        self._grants = grants
+        self._issuer = issuer
         self._on_stream_end = on_stream_end
         self._on_allocate = on_allocate
         self._streams: set[asyncio.Event] = set()
 
     def advertise(self, pool: Pool) -> None:
-        if pool != self._pool:
-            self._pool = pool
+        news = _listed(pool) != _listed(self._pool)
+        self._pool = pool
+        if news:
             for changed in self._streams:
                 changed.set()
 
     async def GetDevicePluginOptions(self, request: pb.Empty, context: Context) -> pb.DevicePluginOptions:
-        return pb.DevicePluginOptions(get_preferred_allocation_available=True)
+        return pb.DevicePluginOptions(
+            pre_start_required=self._pool.needs_pre_start, get_preferred_allocation_available=True
+        )
 
     async def ListAndWatch(
         self, request: pb.Empty, context: Context
@@ -65,39 +67,42 @@ class Service(rpc.DevicePluginServicer):
     ) -> pb.PreferredAllocationResponse:
         response = pb.PreferredAllocationResponse()
         for container in request.container_requests:
-            ids = self._pool.prefer(
-                container.available_deviceIDs, container.must_include_deviceIDs, container.allocation_size
+            ids = self._issuer.prefer(
+                self._pool,
+                container.available_deviceIDs,
+                container.must_include_deviceIDs,
+                container.allocation_size,
             )
-            self._grants.open(self._pool.config.resource, ids)
             response.container_responses.add(deviceIDs=ids)
         return response
 
     async def Allocate(self, request: pb.AllocateRequest, context: Context) -> pb.AllocateResponse:
-        config = self._pool.config
         response = pb.AllocateResponse()
         for container in request.container_requests:
-            ids = list(container.devices_ids)
             try:
-                grant = self._pool.grant(ids)
-            except KeyError as error:
+                response.container_responses.append(self._issuer.allocate(self._pool, container.devices_ids))
+            except GrantError as error:
                 self._on_allocate(False)
-                log.error("grant refused: no such device", extra={"resource": config.resource, "ids": ids})
-                await context.abort(grpc.StatusCode.NOT_FOUND, f"{config.resource} has no device {error}")
-            self._grants.open(config.resource, ids)
+                log.error("grant refused", extra={"resource": self._pool.resource, "reason": str(error)})
+                await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
             self._on_allocate(True)
-            fields = {"resource": config.resource, "devices": [member.name for member in grant.members]}
-            if config.mode == "shared" and len(grant.members) < len(ids):
-                log.warning("granted fewer devices than units asked for", extra={**fields, "units": len(ids)})
-            else:
-                log.info("granted", extra=fields)
-            response.container_responses.append(_container_response(grant))
         return response
 
     async def PreStartContainer(
         self, request: pb.PreStartContainerRequest, context: Context
     ) -> pb.PreStartContainerResponse:
-        """Not asked for in our options, so the kubelet does not call it."""
+        try:
+            await self._issuer.pre_start(self._pool, request.devices_ids)
+        except GrantError as error:
+            log.error("container held back", extra={"resource": self._pool.resource, "reason": str(error)})
+            # The kubelet puts this into an event on the pod, and tries again.
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return pb.PreStartContainerResponse()
+
+
+def _listed(pool: Pool) -> object:
+    """The kubelet rewrites its checkpoint for every list, so it gets only those that differ."""
+    return [(member.ids, member.numa, not member.fault) for member in pool.members]
 
 
 def _device_list(pool: Pool) -> pb.ListAndWatchResponse:
@@ -110,8 +115,3 @@ def _device_list(pool: Pool) -> pb.ListAndWatchResponse:
                 ID=slot, health="Unhealthy" if member.fault else "Healthy", topology=topology
             )
     return response
-
-
-def _container_response(grant: Grant) -> pb.ContainerAllocateResponse:
-    devices = [pb.DeviceSpec(container_path=file, host_path=file, permissions="rw") for file in grant.files]
-    return pb.ContainerAllocateResponse(envs=grant.env, devices=devices)

@@ -15,6 +15,7 @@ RULES: dict[str, list[Json]] = {
     AGENT_USER: [
         {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]},
         {"apiGroups": [""], "resources": ["nodes/configz"], "verbs": ["get"]},
+        {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
         {**_NRTS, "verbs": ["get", "list", "watch", "create", "update"]},
     ],
     EXTENDER_USER: [

@@ -17,7 +17,7 @@ from numafit_lab.kubelet import Kubelet
 from numafit_lab.machines import Machine
 from numafit_lab.options import Options, merged
 from numafit_lab.process import Process
-from numafit_lab.runtime import Runtime
+from numafit_lab.runtime import Runtime, cgroups
 from numafit_lab.sysfs import pci, rdma
 from numafit_lab.waiting import wait_for
 from numafit_proto import podresources_pb2 as pb
@@ -37,6 +37,8 @@ class Node:
         self._api = control_plane.api
         self._plugins: list[DevicePlugin] = []
         sysfs.write_tree(machine, self.root, self.name)
+        if options.rdma_cgroup:
+            cgroups.mount(self.root)
 
         self.runtime = Runtime(folder, self.root, self._init_containers)
         self.kubelet = Kubelet(
@@ -130,6 +132,11 @@ class Node:
     def set_port_state(self, hca: str, state: str) -> None:
         """`ACTIVE`, `DOWN`, `INIT` or `ARMED`. As with a real link, no uevent tells of it."""
         sysfs.set_port_state(self.root, hca, state)
+
+    def move_hca(self, hca: str, *, away: bool) -> None:
+        """As the SR-IOV and RDMA CNI plugins do, to a pod's network namespace or back."""
+        rdma.move_hca(self.machine, self.root, self.name, hca, away=away)
+        uevents.announce("remove" if away else "add", *self._kernel_devices(hca)[1])
 
     def unplug_hca(self, hca: str) -> None:
         sysfs.remove_hca(self.machine, self.root, hca)

@@ -29,6 +29,8 @@ class Options(Struct, frozen=True, kw_only=True):
     agents: bool = True
     """If false, each node's `agent` is still there to be started."""
     agent_config: Mapping[str, Any] = {}
+    rdma_cgroup: bool = False
+    """Whether the machines have plain files in the place of the rdma controller."""
     controller_manager: bool = True
     scheduler: bool = True
     """Whether `default-scheduler` and `numafit`, with its extender, are started."""

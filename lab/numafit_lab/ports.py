@@ -43,7 +43,7 @@ def healthy(port: int, path: str, *, tls: bool = False) -> bool:
     return fetch(port, path, tls=tls) is not None
 
 
-def metric(port: int, name: str, **labels: str) -> float:
+def metric(port: int, name: str, /, **labels: str) -> float:
     """The sum of the Prometheus samples that have this name and these labels."""
     families = text_string_to_metric_families(fetch(port, "/metrics"))
     samples = (sample for family in families for sample in family.samples)

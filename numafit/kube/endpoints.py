@@ -1,7 +1,7 @@
 """The endpoints that Kubernetes and Prometheus expect of a daemon: /healthz, /readyz and /metrics."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import prometheus_client
 from aiohttp import web
@@ -11,7 +11,9 @@ from numafit.errors import NumafitError
 
 
 def application(
-    problems: Callable[[], Iterable[str]], registry: prometheus_client.CollectorRegistry
+    problems: Callable[[], Iterable[str]],
+    registry: prometheus_client.CollectorRegistry,
+    before_scrape: Callable[[], Awaitable[None]] | None = None,
 ) -> web.Application:
     """`problems()` says why the daemon is not ready."""
 
@@ -24,6 +26,8 @@ def application(
         return web.Response(text=text or "ok\n", status=503 if text else 200)
 
     async def metrics(request: web.Request) -> web.Response:
+        if before_scrape:
+            await before_scrape()
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
 

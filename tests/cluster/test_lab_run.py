@@ -19,7 +19,9 @@ ISOLATED = [sys.executable, "-c", "import sys, numafit_lab.entry as entry; entry
 ON_TERMINAL = [
     sys.executable,
     "-c",
-    "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])",
+    # A shell starts its background jobs with SIGINT ignored, and they pass that on.
+    "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL);"
+    "os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])",
 ]
 SYSCTLS = (
     "vm/overcommit_memory",

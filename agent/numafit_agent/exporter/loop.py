@@ -61,7 +61,7 @@ class Exporter:
         """To be set before the plugins stop, so that their going is not taken for a hitch."""
         own_name = f"metadata.name={name}"
         wake = self.pacer.wake
-        self._pods = Mirror(
+        self.pods = Mirror(
             api,
             "/api/v1/pods",
             whole(Pod),
@@ -86,7 +86,7 @@ class Exporter:
         """Why the NRT may be out of date. A hitch that a retry may mend does not count."""
         if self._trouble and (self.state is None or time.monotonic() - self._trouble[0] > PATIENCE_SECONDS):
             return self._trouble[1]
-        return self._pods.problem or (None if self.state else "the NodeResourceTopology is not yet published")
+        return self.pods.problem or (None if self.state else "the NodeResourceTopology is not yet published")
 
     def devices_changed(self) -> None:
         self._reader.refresh_allocatable()
@@ -94,7 +94,7 @@ class Exporter:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for mirror in (self._pods, self._nodes, self._topologies):
+            for mirror in (self.pods, self._nodes, self._topologies):
                 tasks.create_task(mirror.run())
             while True:
                 await self.pacer.wait()
@@ -131,7 +131,7 @@ class Exporter:
         self._on_refresh(result, time.monotonic() - began)
 
     async def _refresh(self) -> None:
-        if problem := self._pods.problem or self._nodes.problem:
+        if problem := self.pods.problem or self._nodes.problem:
             raise UnsettledError(problem)
         if (node := self._nodes.objects.get(("", self._name))) is None:
             raise NumafitError(f"there is no Node {self._name!r}; if that name is wrong, set nodeName")
@@ -139,8 +139,8 @@ class Exporter:
             # Without a watch, only a fresh look shows whether the object is still as we left it.
             self.publisher.distrust()
         pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
-        own_resources = {pool.config.resource for pool in pools if pool.members}
-        reading = await self._reader.read(node, self._pods.objects, own_resources=own_resources)
+        own_resources = {pool.resource for pool in pools if pool.members}
+        reading = await self._reader.read(node, self.pods.objects, own_resources=own_resources)
         result = state.build(reading, self._machine(), pools, self._recollection)
         self._outlast(result.doubts, reading.allocatable)
         published = result.with_doubts_as_gaps()

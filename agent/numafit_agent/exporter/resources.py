@@ -32,7 +32,7 @@ def tally(
     node_capacity: Mapping[str, str],
 ) -> Tally:
     """Health and use come from the kubelet alone, since it is the kubelet that admits."""
-    ours = {pool.config.resource: pool for pool in pools if pool.members}
+    ours = {pool.resource: pool for pool in pools if pool.members}
     resources = []
     device_of = {}
     now_seen = {}
@@ -65,9 +65,7 @@ def _own(pool: Pool, healthy: Set[str], held: Set[str]) -> Resource:
         devices.append(
             Device(member.name, numa, len(member.ids), len(good - held), len(member.ids) - len(good))
         )
-    return Resource(
-        pool.config.resource, tuple(devices), predictable=True, distinct=pool.config.mode == "shared"
-    )
+    return Resource(pool.resource, tuple(devices), predictable=True, distinct=pool.distinct)
 
 
 def _by_locality(known: Ids, healthy: Set[str], held: Set[str], unplaced: int) -> tuple[Device, ...]:

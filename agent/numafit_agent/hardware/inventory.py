@@ -33,6 +33,7 @@ def read_machine(root: Path) -> Machine:
         rdma=hcas,
         gpus=gpus,
         rdma_cm=rdma.connection_manager(tree),
+        rdma_netns=rdma.netns_mode(tree),
         gpu_control_files=gpu.control_files(tree),
         sources=(cpu_source, numa_source, pci_source, rdma_source, gpu_source),
     )
@@ -44,6 +45,7 @@ def fingerprint(root: Path) -> Hashable:
     return (
         tuple(tree.identities(directory) for directory in _WATCHED_DIRECTORIES),
         rdma.connection_manager(tree),
+        rdma.netns_mode(tree),
         gpu.control_files(tree),
         tree.read(f"{cpu.DIRECTORY}/online", str),
     )

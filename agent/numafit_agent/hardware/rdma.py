@@ -4,6 +4,7 @@ import functools
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -29,15 +30,22 @@ _DRIVER_LAYER = re.compile(r"virtio[0-9]+|\w+\.(rdma|roce|iwarp)\.[0-9]+")
 def read(tree: Tree, functions: Functions) -> tuple[RdmaDevice, ...]:
     # Starting from network interfaces would miss HCAs that have none.
     names = formats.in_natural_order(tree.required_names(CLASS))
-    if not names:
-        raise SourceAbsentError(f"{CLASS} is empty")
     files = _character_devices(tree, VERBS_CLASS, MAD_CLASS)
-    devices = (_device(tree, functions, name, files[name]) for name in names)
+    hidden = formats.in_natural_order(files.keys() - names) if netns_mode(tree) == "exclusive" else ()
+    if not names and not hidden:
+        raise SourceAbsentError(f"{CLASS} is empty")
+    devices = [_device(tree, functions, name, files[name]) for name in names]
+    devices += [_hidden_device(tree, functions, name, files[name]) for name in hidden]
     return tuple(device for device in devices if device is not None)
 
 
 def connection_manager(tree: Tree) -> str | None:
     return "/dev/infiniband/rdma_cm" if any(tree.exists(entry) for entry in _CM_ENTRIES) else None
+
+
+def netns_mode(tree: Tree) -> Literal["shared", "exclusive"] | None:
+    shared = tree.read("sys/module/ib_core/parameters/netns_mode", str)
+    return "shared" if shared in ("Y", "1") else "exclusive" if shared in ("N", "0") else None
 
 
 def refresh_ports(root: Path, devices: tuple[RdmaDevice, ...]) -> tuple[RdmaDevice, ...]:
@@ -125,7 +133,34 @@ def _device(tree: Tree, functions: Functions, name: str, files: list[str]) -> Rd
         uverbs=uverbs[0] if uverbs else None,
         umad=umad,
         issm=issm,
+        guid=tree.read(f"{directory}/node_guid", str) or None,
+        parent_netdevs=_parent_netdevs(tree, functions, function),
+        has_netdev_here=bool(netdev.hardware_below(tree, carrier) if carrier else interfaces),
     )
+
+
+def _hidden_device(tree: Tree, functions: Functions, name: str, files: list[str]) -> RdmaDevice | None:
+    """One that is in another network namespace. Its character devices stay in view."""
+    uverbs = _paths(files, "uverbs")
+    directory = tree.resolve(f"{VERBS_CLASS}/{uverbs[0].rpartition('/')[2]}") if uverbs else None
+    if directory is None:
+        return None
+    function, layered = _function(tree, functions, directory, _owner(tree, directory))
+    return RdmaDevice(
+        name=name,
+        pci=function,
+        indirect=layered,
+        uverbs=uverbs[0],
+        umad=_paths(files, "umad"),
+        issm=_paths(files, "issm"),
+        parent_netdevs=_parent_netdevs(tree, functions, function),
+        away="device",
+    )
+
+
+def _parent_netdevs(tree: Tree, functions: Functions, function: PciFunction | None) -> tuple[str, ...]:
+    parent = functions.directories.get(function.physical_function or "") if function else None
+    return tuple(netdev.of_device(tree, parent)) if parent else ()
 
 
 def _owner(tree: Tree, directory: str) -> str | None:
@@ -189,6 +224,7 @@ def _port(tree: Tree, device_directory: str, number: int, otherwise_netdevs: tup
         link_layer=tree.read(f"{directory}/link_layer", _link_layer),
         rate_gbps=tree.read(f"{directory}/rate", _rate_gbps),
         netdevs=(carrier,) if carrier else otherwise_netdevs,
+        p_key=tree.read(f"{directory}/pkeys/0", lambda text: int(text, 16)),
     )
 
 

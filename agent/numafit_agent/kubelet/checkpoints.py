@@ -14,10 +14,11 @@ from msgspec import Struct
 from numafit import cpuset
 from numafit.node import MemoryBlock
 from numafit_agent.kubelet.podresources import Locality
+from numafit_deviceplugins import ledger
 
 CPU_FILE = "cpu_manager_state"
 MEMORY_FILE = "memory_manager_state"
-DEVICE_FILE = "kubelet_internal_checkpoint"
+DEVICE_FILE = ledger.FILE
 
 T = TypeVar("T")
 ByContainer = Mapping[str, Mapping[str, T]]
@@ -45,14 +46,6 @@ class DeviceState(Struct, frozen=True):
     pods: ByContainer[Mapping[tuple[str, str], Locality]]
     registered: Mapping[str, frozenset[str]]
     """The healthy IDs of each resource that the kubelet knows."""
-
-    def held_ids(self) -> dict[str, set[str]]:
-        held: dict[str, set[str]] = {}
-        for containers in self.pods.values():
-            for devices in containers.values():
-                for resource, device in devices:
-                    held.setdefault(resource, set()).add(device)
-        return held
 
 
 class Checkpoints(Struct, frozen=True):
@@ -91,15 +84,8 @@ class _MemoryFile(Struct, rename="camel"):
     entries: dict[str, dict[str, list[_Block] | None]] | None = None
 
 
-class _DeviceEntry(Struct):
-    PodUID: str
-    ContainerName: str
-    ResourceName: str
-    DeviceIDs: dict[int, list[str]] | None = None
-
-
 class _DeviceData(Struct):
-    PodDeviceEntries: list[_DeviceEntry] | None = None
+    PodDeviceEntries: list[ledger.Entry] | None = None
     RegisteredDevices: dict[str, frozenset[str] | None] | None = None
 
 
@@ -142,10 +128,10 @@ def parse_devices(data: bytes) -> DeviceState:
     file = msgspec.json.decode(data, type=_DeviceFile).Data
     pods: dict[str, dict[str, dict[tuple[str, str], Locality]]] = {}
     for entry in file.PodDeviceEntries or ():
-        devices = pods.setdefault(entry.PodUID, {}).setdefault(entry.ContainerName, {})
-        for numa, ids in sorted((entry.DeviceIDs or {}).items()):
+        devices = pods.setdefault(entry.pod, {}).setdefault(entry.container, {})
+        for numa, ids in sorted((entry.ids_by_numa or {}).items()):
             for device in ids:
-                key = entry.ResourceName, device
+                key = entry.resource, device
                 devices[key] = devices.get(key, ()) + ((numa,) if numa >= 0 else ())
     return DeviceState(
         pods, {name: ids or frozenset() for name, ids in (file.RegisteredDevices or {}).items()}
@@ -158,10 +144,6 @@ def read(kubelet_root: Path, plugin_dir: Path) -> Checkpoints:
     memory = _read(kubelet_root / MEMORY_FILE, parse_memory, faults)
     devices = _read(plugin_dir / DEVICE_FILE, parse_devices, faults)
     return Checkpoints(cpu, memory, devices, tuple(faults))
-
-
-def read_devices(plugin_dir: Path) -> DeviceState | None:
-    return _read(plugin_dir / DEVICE_FILE, parse_devices, [])
 
 
 def _read(path: Path, parse: Callable[[bytes], T], faults: list[str]) -> T | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from numafit.errors import NumafitError
 from numafit_lab.api import Json
-from numafit_lab.runtime import cdi
+from numafit_lab.runtime import cdi, cgroups
 from numafit_proto import cri_pb2 as cri
 
 
@@ -33,6 +33,7 @@ def record(request: cri.CreateContainerRequest, root: Path) -> Json:
         "cpuset_mems": config.linux.resources.cpuset_mems,
         "cdi_devices": cdi_names,
         "mounts": mounts,
+        "rdma_limits": cgroups.rdma_limits(root, pod.uid),
         "annotations": dict(config.annotations),
     }
 

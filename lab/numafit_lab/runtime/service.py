@@ -13,7 +13,7 @@ from pathlib import Path
 from grpc import ServicerContext, StatusCode
 
 from numafit.errors import NumafitError
-from numafit_lab.runtime import records
+from numafit_lab.runtime import cgroups, records
 from numafit_proto import cri_pb2 as cri
 from numafit_proto.cri_pb2_grpc import RuntimeServiceServicer
 
@@ -114,6 +114,7 @@ class RuntimeService(RuntimeServiceServicer):
             init_containers = self._init_containers(config.metadata.namespace, config.metadata.name)
         except NumafitError as error:
             context.abort(StatusCode.UNAVAILABLE, str(error))
+        cgroups.create(self._root, config.metadata.uid)
         namespaces = cri.Namespace(options=config.linux.security_context.namespace_options)
         with self._lock:
             status = cri.PodSandboxStatus(

@@ -11,6 +11,7 @@ from numafit_lab.sysfs import pci
 from numafit_lab.sysfs.tree import DEVICE_NODE, Entry, Folder, Link, attributes, class_member, write
 
 _PORT_STATES = {"DOWN": 1, "INIT": 2, "ARMED": 3, "ACTIVE": 4}
+_NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
 _MAJOR = 231
 _FIRST_MINOR = {"umad": 0, "issm": 64, "uverbs": 192}
 
@@ -19,6 +20,7 @@ def common_entries(machine: Machine) -> Iterator[Entry]:
     if not machine.hcas:
         return
     yield "sys/class/infiniband", Folder()
+    yield _NETNS_MODE, "Y"
     yield "sys/class/infiniband_verbs/abi_version", "6"
     yield "sys/class/infiniband_mad/abi_version", "5"
     yield from attributes("sys/devices/virtual/misc/rdma_cm", dev="10:260", abi_version=4)
@@ -43,6 +45,26 @@ def remove_hca(machine: Machine, root: Path, name: str) -> None:
         if not path.startswith(f"{own}/") and not isinstance(content, Folder):
             (root / path).unlink(missing_ok=True)
     shutil.rmtree(root / own)
+
+
+def set_netns_mode(root: Path, *, exclusive: bool) -> None:
+    (root / _NETNS_MODE).write_text("N\n" if exclusive else "Y\n")
+
+
+def move_hca(machine: Machine, root: Path, node_name: str, name: str, *, away: bool) -> None:
+    """Hides its interface or shows it again and, in exclusive netns mode, the RDMA device too."""
+    hca = machine.hca(name)
+    moved = [f"net/{hca.netdev}"] if hca.netdev else []
+    if (root / _NETNS_MODE).read_text() == "N\n":
+        moved.append(f"infiniband/{name}")
+    for part in moved:
+        link, folder = f"sys/class/{part}", f"{pci.folder(hca.pci)}/{part}"
+        if away:
+            (root / link).unlink()
+            shutil.rmtree(root / folder)
+        else:
+            entries = _entries(machine, node_name, hca)
+            write(root, (entry for entry in entries if entry[0] == link or entry[0].startswith(f"{folder}/")))
 
 
 def set_port_state(root: Path, name: str, state: str) -> None:
@@ -89,6 +111,8 @@ def _entries(machine: Machine, node_name: str, hca: Hca) -> Iterator[Entry]:
     yield from attributes(
         f"{own}/ports/1", state="4: ACTIVE", phys_state="5: LinkUp", link_layer=hca.link_layer, rate=hca.rate
     )
+    yield f"{own}/ports/1/pkeys/0", "0xffff"
+    yield from attributes(f"{own}/ports/1/counters", symbol_error=0, link_downed=0, port_xmit_data=0)
     if hca.netdev and hca.link_layer == "Ethernet":
         yield f"{own}/ports/1/gid_attrs/ndevs/0", hca.netdev
     yield f"{own}/device", Link(pci.folder(hca.pci))

@@ -8,8 +8,9 @@ import grpc
 import pytest
 
 from numafit_deviceplugins import sockets
+from numafit_deviceplugins.cgroups import Cgroups
 from numafit_deviceplugins.config import PoolConfig
-from numafit_deviceplugins.grants import OpenGrants
+from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.plugin import Phase, Plugin
 from numafit_deviceplugins.pool import Member, Pool
 from numafit_proto import deviceplugin_pb2 as pb
@@ -52,16 +53,15 @@ async def kubelet():
 
 
 @pytest.fixture
-async def start():
+async def start(tmp_path):
     tasks = []
 
     async def never(resource):
         return False
 
-    def start(directory, pool=POOL, grants=None, on_change=lambda: None):
-        plugin = Plugin(
-            pool, directory, OpenGrants() if grants is None else grants, is_served=never, on_change=on_change
-        )
+    def start(directory, pool=POOL, on_change=lambda: None):
+        start.issuer = Issuer(directory, tmp_path, Cgroups(tmp_path), lambda *_: set())
+        plugin = Plugin(pool, directory, start.issuer, is_served=never, on_change=on_change)
         tasks.append(asyncio.create_task(plugin.run()))
         return plugin
 
@@ -99,8 +99,8 @@ async def test_an_empty_pool_registers_only_once_it_has_a_device(kubelet, start)
 
 
 async def test_allocate_opens_a_grant_and_names_a_device_that_has_gone(kubelet, start):
-    grants = OpenGrants()
-    start(kubelet.directory, grants=grants)
+    start(kubelet.directory)
+    grants = start.issuer.grants
     stub = await kubelet.next_plugin()
 
     with pytest.raises(grpc.aio.AioRpcError, match=r"a\.io/hca has no device"):

@@ -9,7 +9,13 @@ from numafit.machine import Gpu, Machine, PciFunction, RdmaDevice, RdmaPort
 from numafit_agent.hardware import inventory
 from numafit_deviceplugins import pools
 from numafit_deviceplugins.config import DEFAULT_POOLS
+from numafit_deviceplugins.contents import Grant, common_env
 from numafit_deviceplugins.grants import OpenGrants
+from numafit_deviceplugins.ledger import Entry, Records
+
+
+def entry(resource, *ids):
+    return Entry("uid", "main", resource, {0: list(ids)})
 
 
 def hca(number, *, state="ACTIVE", numa=0, **changes):
@@ -31,14 +37,19 @@ def default_pools(**hardware):
 
 def test_a_grant_has_its_own_devices_files_and_never_issm():
     pool = default_pools(rdma=(hca(1), hca(2)), rdma_cm="/dev/infiniband/rdma_cm")["rdma/hca"]
-    grant = pool.grant(["0000:02:00.0::7"])
+    grant = Grant.of(pool, ["0000:02:00.0::7"])
     assert grant.files == ("/dev/infiniband/uverbs2", "/dev/infiniband/umad2", "/dev/infiniband/rdma_cm")
-    assert grant.env == {"PCIDEVICE_RDMA_HCA": "0000:02:00.0"}
+    assert grant.own_env == {"PCIDEVICE_RDMA_HCA": "0000:02:00.0"}
 
 
 def test_two_slots_of_one_hca_grant_it_once():
-    grant = default_pools(rdma=(hca(1, umad=()),))["rdma/hca"].grant(["0000:01:00.0::0", "0000:01:00.0::1"])
-    assert (grant.files, grant.env) == (("/dev/infiniband/uverbs1",), {"PCIDEVICE_RDMA_HCA": "0000:01:00.0"})
+    grant = Grant.of(
+        default_pools(rdma=(hca(1, umad=()),))["rdma/hca"], ["0000:01:00.0::0", "0000:01:00.0::1"]
+    )
+    assert (grant.files, grant.own_env) == (
+        ("/dev/infiniband/uverbs1",),
+        {"PCIDEVICE_RDMA_HCA": "0000:01:00.0"},
+    )
 
 
 def test_only_a_missing_verbs_device_keeps_an_hca_out_and_that_is_explained():
@@ -92,9 +103,10 @@ def test_a_gpu_goes_by_uuid_and_its_file_by_minor_and_unusable_ones_are_explaine
         Gpu(PciFunction("0000:03:00.0", 0), "GPU-c", minor=1, mig_enabled=True),
     )
     pool = default_pools(gpus=gpus, gpu_control_files=("/dev/nvidiactl",))["nvidia.com/gpu"]
-    grant = pool.grant(pool.healthy_ids)
+    grant = Grant.of(pool, pool.healthy_ids)
     assert grant.files == ("/dev/nvidia5", "/dev/nvidiactl")
-    assert grant.env == {"PCIDEVICE_NVIDIA_COM_GPU": "0000:01:00.0", "NVIDIA_VISIBLE_DEVICES": "GPU-a"}
+    assert grant.own_env == {"PCIDEVICE_NVIDIA_COM_GPU": "0000:01:00.0"}
+    assert common_env([grant]) == {"NVIDIA_VISIBLE_DEVICES": "GPU-a"}
     assert ["vfio-pci" in pool.skipped[0][1], "MIG" in pool.skipped[1][1]] == [True, True]
 
 
@@ -108,10 +120,10 @@ async def test_a_grant_is_open_until_the_checkpoint_has_all_of_it():
     grants = OpenGrants()
     grants.open("a/gpu", ["g0", "g1"])
     grants.open("a/hca", ["h0"])
-    grants.close_recorded({"a/gpu": {"g0"}, "a/hca": {"h0"}})
+    grants.close_recorded(Records((entry("a/gpu", "g0"), entry("a/hca", "h0")), 1))
     assert grants
     waiter = asyncio.create_task(grants.wait_until_closed())
-    grants.close_recorded({"a/gpu": {"g0", "g1"}})
+    grants.close_recorded(Records((entry("a/gpu", "g0", "g1"),), 2))
     assert not grants
     await waiter
 

@@ -47,7 +47,7 @@ def test_a_capture_matches_its_expected_file(name, tmp_path, capsys):
 @needs_shared
 def test_a_real_hca_has_its_port_netdev_and_verbs_file(tmp_path):
     (hca,) = capture("xeon-2n-mlx4-ib", tmp_path).rdma
-    assert hca.ports == (RdmaPort(1, "ACTIVE", "LinkUp", "InfiniBand", 56.0, ("ib0",)),)
+    assert hca.ports == (RdmaPort(1, "ACTIVE", "LinkUp", "InfiniBand", 56.0, ("ib0",), 0xFFFF),)
     assert (hca.uverbs, hca.pci.path) == ("/dev/infiniband/uverbs0", ("pci0000:80", "0000:80:02.2"))
 
 
@@ -72,6 +72,6 @@ def test_soft_roce_devices_take_the_place_of_their_interfaces(tmp_path):
         verbs = tmp_path / "sys/class/infiniband_verbs" / device.uverbs.removeprefix("/dev/infiniband/")
         assert (verbs / "ibdev").read_text() == f"{device.name}\n"
         assert (device.indirect, device.umad, device.issm) == (True, (), ())
-        assert device.ports == (RdmaPort(1, "ACTIVE", "LinkUp", "Ethernet", 2.5, device.netdevs),)
+        assert device.ports == (RdmaPort(1, "ACTIVE", "LinkUp", "Ethernet", 2.5, device.netdevs, 0xFFFF),)
     assert machine.rdma_cm == "/dev/infiniband/rdma_cm"
     assert [node.cpus for node in machine.numa] == [(0, 1), (2, 3)]

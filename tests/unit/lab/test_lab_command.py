@@ -51,8 +51,8 @@ def test_the_demo_marks_only_what_changed(capsys):
         return {"zones": [{"name": "node-0", "resources": resources}]}
 
     container = {"env": {"A": "[b]"}, "devices": ["/dev/nvidia0"], "cpuset_cpus": "1-4", "cpuset_mems": "0"}
-    demo.show(Outcome("trainer", {"memory": "16Gi"}, "n1", nrt("127Gi"), nrt("111Gi"), container))
+    demo.show(Outcome("trainer", {"memory": "16Gi"}, "n1", nrt("127Gi"), nrt("111Gi"), container, {}))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "node-0 cpu 32 30 30 30" in lines
     assert "node-0 memory 128Gi 127Gi 127Gi 111Gi -16Gi" in lines
-    assert lines[-2:] == ["Variables A=[b]", "Device files /dev/nvidia0"]
+    assert {"Variables A=[b]", "Device files /dev/nvidia0"} <= set(lines)

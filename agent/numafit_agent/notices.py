@@ -1,0 +1,58 @@
+"""What an operator should hear about a node's pools."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from numafit.machine import Machine
+from numafit_deviceplugins import limits
+from numafit_deviceplugins.pool import Conditions, Pool
+
+
+class Notice(Struct, frozen=True):
+    reason: str
+    message: str
+    warning: bool = True
+
+
+def standing(pools: Sequence[Pool], machine: Machine, conditions: Conditions) -> Iterator[Notice]:
+    """Each holds until its cause is mended."""
+    for pool in pools:
+        by_reason: dict[str, list[str]] = {}
+        for device, reason in pool.skipped:
+            by_reason.setdefault(reason, []).append(device)
+        for reason, devices in by_reason.items():
+            yield Notice("DeviceNotServed", f"{pool.resource} leaves out {', '.join(devices)}: {reason}")
+    shared = [pool for pool in pools if pool.members and pool.config.can_be_limited]
+    if problem := conditions.limits_problem:
+        if names := _names(pool for pool in shared if pool.limited):
+            yield Notice("RdmaLimitsFailed", f"containers with {names} cannot start: {problem}")
+        if names := _names(pool for pool in shared if (pool.config.limits or conditions.limits) == "auto"):
+            yield Notice(
+                "RdmaUnlimited",
+                f"the devices of {names} are served without limits, so one pod can exhaust them: {problem}",
+            )
+    if shared and machine.rdma_netns == "exclusive":
+        yield Notice(
+            "RdmaNetnsExclusive",
+            f"the RDMA netns mode is exclusive, so only pods on the host's network can use {_names(shared)}",
+        )
+    for hca, promised in limits.overcommitted(pools):
+        yield Notice(
+            "RdmaOvercommitted",
+            f"the slots of {hca.name} may take {promised:,} objects in all, and it has "
+            f"{sum(hca.capacity.values()):,}; lower slots or hcaObjects",
+        )
+
+
+def of_health(old: Pool, new: Pool) -> Iterator[Notice]:
+    before = {member.name: member.fault for member in old.members}
+    if faults := [m.fault for m in new.members if m.fault and not before.get(m.name)]:
+        yield Notice("DeviceUnhealthy", f"{new.resource}: {'; '.join(dict.fromkeys(faults))}")
+    if mended := [m for m in new.members if not m.fault and before.get(m.name)]:
+        names = [name for member in mended for name in [hca.name for hca in member.hcas] or [member.name]]
+        yield Notice("DeviceHealthy", f"{new.resource}: healthy again: {', '.join(names)}", warning=False)
+
+
+def _names(pools: Iterable[Pool]) -> str:
+    return " and ".join(pool.resource for pool in pools)

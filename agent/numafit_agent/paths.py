@@ -1,0 +1,30 @@
+"""The host's folders that the agent writes to, with their defaults under its root."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from numafit_agent.config import Config
+from numafit_agent.hardware.tree import Tree
+
+
+class Paths(Struct, frozen=True):
+    state: Path
+    cdi: Path
+    cgroups: Path
+    device_info: Path
+    boot_id: str
+
+
+def of(config: Config) -> Paths:
+    root = Path(config.root)
+    tree = Tree(root)
+    # /var/run is often an absolute link, which would lead out of a mounted root.
+    run = Path(tree.locate("var/run") or root / "var/run")
+    return Paths(
+        state=Path(config.state_dir or run / "numafit"),
+        cdi=Path(config.cdi.dir or run / "cdi"),
+        cgroups=Path(config.rdma.cgroup_dir or root / "sys/fs/cgroup"),
+        device_info=Path(config.rdma.device_info_dir or run / "k8s.cni.cncf.io/devinfo/dp"),
+        boot_id=tree.read("proc/sys/kernel/random/boot_id", str) or "",
+    )

@@ -1,0 +1,135 @@
+"""The rdma controller's files in pods' cgroups, on v1 and v2 and under both of the kubelet's drivers."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from numafit.errors import NumafitError
+from numafit_deviceplugins.config import UNLIMITED
+from numafit_deviceplugins.limits import Amounts
+
+_WORD = re.compile(r"[\w.:@+-]+", re.ASCII)
+_LINE = re.compile(r"^(\S+) hca_handle=([0-9]+|max) hca_object=([0-9]+|max) *$", re.MULTILINE)
+# How deep the kubelet's --cgroup-root may lie.
+_MOST_LEVELS = 4
+
+
+class CgroupError(NumafitError):
+    pass
+
+
+class Cgroups:
+    """`mount` is where the host has its cgroups, normally /sys/fs/cgroup."""
+
+    def __init__(self, mount: Path) -> None:
+        self._mount = mount
+        self._unified = os.path.exists(mount / "cgroup.controllers")
+        self._top = mount if self._unified else mount / "rdma"
+        self._parents: list[Path] = []
+        self.problem = self._probe()
+        """Why no limit can be set on this node."""
+
+    def _probe(self) -> str | None:
+        try:
+            if self._unified and "rdma" not in (self._top / "cgroup.controllers").read_text().split():
+                return f"the kernel has no rdma cgroup controller at {self._mount}"
+            if not self._top.is_dir():
+                return f"no rdma cgroup controller is mounted under {self._mount}"
+        except OSError as error:
+            return f"cannot read {self._top}: {error.strerror}"
+        return None if os.access(self._top, os.W_OK) else f"the agent may not write to {self._top}"
+
+    def find(self, uid: str, *, thorough: bool = False) -> Path | None:
+        """A pod's cgroup. With `thorough`, the kubelet's own is looked for afresh if need be."""
+        if not _WORD.fullmatch(uid):
+            return None
+        found = self._look_up(uid)
+        if found is None and (thorough or not self._parents):
+            self._parents = list(_kubepods(self._top, _MOST_LEVELS))
+            found = self._look_up(uid)
+        return found
+
+    def _look_up(self, uid: str) -> Path | None:
+        places = (place for parent in self._parents for place in _places(parent, uid))
+        return next((place for place in places if os.path.isdir(place)), None)
+
+    def impose(self, uid: str, limits: Mapping[str, Amounts]) -> None:
+        """Raises CgroupError unless the limits are in force afterwards."""
+        if self.problem:
+            raise CgroupError(self.problem)
+        if (cgroup := self.find(uid, thorough=True)) is None:
+            raise CgroupError(
+                f"the pod has no cgroup under {self._top}; check rdma.cgroupDir, and that the kubelet has "
+                "cgroupsPerQOS"
+            )
+        self.mend(cgroup, limits)
+
+    def mend(self, cgroup: Path, limits: Mapping[str, Amounts]) -> list[str]:
+        """Sets the limits that are not in force, and returns their devices."""
+        file = cgroup / "rdma.max"
+        if self._unified and not os.path.exists(file):
+            # runc enables the controller on the way down to each cgroup, and crun does not.
+            for above in reversed(cgroup.relative_to(self._top).parents):
+                _write(self._top / above / "cgroup.subtree_control", "+rdma")
+        in_force = read(file)
+        missing = [device for device, amounts in limits.items() if in_force.get(device) != amounts]
+        for device in missing:
+            if not _WORD.fullmatch(device):
+                raise CgroupError(f"the RDMA name {device!r} cannot stand in a cgroup's file")
+            # The kernel accepts several lines in one write, and applies only the first.
+            amounts = limits[device]
+            _write(file, f"{device} hca_handle={amounts.hca_handle} hca_object={amounts.hca_object}")
+        in_force = read(file) if missing else in_force
+        if lost := [device for device in missing if in_force.get(device) != limits[device]]:
+            raise CgroupError(f"{file} did not keep the limit on {', '.join(lost)}")
+        return missing
+
+
+def read(file: Path) -> dict[str, Amounts]:
+    """An `rdma.max` or `rdma.current`, by device."""
+    try:
+        lines = _LINE.findall(file.read_text(errors="replace"))
+    except OSError as error:
+        raise CgroupError(f"cannot read {file}: {error.strerror}") from error
+    return {
+        device: Amounts(*(UNLIMITED if word == "max" else int(word) for word in words))
+        for device, *words in lines
+    }
+
+
+def _write(file: Path, line: str) -> None:
+    try:
+        descriptor = os.open(file, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, f"{line}\n".encode())
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise CgroupError(f"cannot write {line!r} to {file}: {error.strerror}") from error
+
+
+def _kubepods(folder: Path, levels: int) -> Iterator[Path]:
+    try:
+        children = sorted(
+            Path(entry.path) for entry in os.scandir(folder) if entry.is_dir(follow_symlinks=False)
+        )
+    except OSError:
+        return
+    for child in children:
+        if child.name == "kubepods" or child.name.endswith("kubepods.slice"):
+            yield child
+        elif levels > 1:
+            yield from _kubepods(child, levels - 1)
+
+
+def _places(parent: Path, uid: str) -> Iterator[Path]:
+    """One for each QoS class."""
+    if parent.suffix != ".slice":
+        yield from (parent / qos / f"pod{uid}" for qos in ("", "burstable", "besteffort"))
+        return
+    # In a slice's name a dash steps down a level.
+    pod = f"pod{uid.replace('-', '_')}.slice"
+    yield parent / f"{parent.stem}-{pod}"
+    for qos in (f"{parent.stem}-burstable", f"{parent.stem}-besteffort"):
+        yield parent / f"{qos}.slice" / f"{qos}-{pod}"

@@ -1,0 +1,33 @@
+"""The device-info files through which Multus tells CNI plugins and the pod about an exclusive device."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.pool import Pool
+
+_SUFFIX = "-device.json"
+
+
+def files(pools: Iterable[Pool]) -> dict[str, bytes]:
+    found = {}
+    for pool in (pool for pool in pools if pool.config.mode == "exclusive"):
+        for member in pool.members:
+            for hca in member.hcas:
+                if hca.pci and member.name == hca.pci.address:
+                    details = {"pci-address": hca.pci.address, "rdma-device": hca.name}
+                    if hca.pci.physical_function:
+                        details["pf-pci-address"] = hca.pci.physical_function
+                    content = msgspec.json.encode({"type": "pci", "version": "1.1.0", "pci": details})
+                    found[f"{_prefix(pool.config)}-{member.name}{_SUFFIX}"] = content
+    return found
+
+
+def is_ours(configs: Iterable[PoolConfig], name: str) -> bool:
+    resource = name.removesuffix(_SUFFIX).rpartition("-")[0]
+    return name.endswith(_SUFFIX) and any(resource == _prefix(config) for config in configs)
+
+
+def _prefix(config: PoolConfig) -> str:
+    return config.resource.replace("/", "-")

@@ -1,0 +1,52 @@
+"""Files that we keep in a folder for another program to read."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from numafit.errors import NumafitError
+
+
+class FolderError(NumafitError):
+    pass
+
+
+class Folder:
+    """`is_ours(name)` tells our files from those of others in the same folder."""
+
+    def __init__(self, path: Path, is_ours: Callable[[str], object]) -> None:
+        self._path = path
+        self._is_ours = is_ours
+        self._written: dict[str, bytes] = {}
+
+    def problem(self) -> str | None:
+        """Why nothing can be written there."""
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            return f"cannot make {self._path}: {error.strerror}"
+        return None if os.access(self._path, os.W_OK) else f"the agent may not write to {self._path}"
+
+    def hold(self, files: Mapping[str, bytes]) -> None:
+        """Makes these all of our files. Raises FolderError."""
+        try:
+            present = set(filter(self._is_ours, os.listdir(self._path))) if self._path.exists() else set()
+            for name in present - files.keys():
+                (self._path / name).unlink(missing_ok=True)
+            self._written = {
+                name: self._written[name] for name in self._written.keys() & present & files.keys()
+            }
+            for name, content in files.items():
+                if self._written.get(name) != content:
+                    write_whole(self._path / name, content)
+                    self._written[name] = content
+        except OSError as error:
+            raise FolderError(f"cannot write to {self._path}: {error.strerror}") from error
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """No reader sees a part of it, or takes the draft for a file of its kind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(".numafit.draft")
+    draft.write_bytes(content)
+    draft.replace(path)

@@ -1,0 +1,87 @@
+"""The kubelet's device checkpoint. No call to a plugin names a pod; this file does."""
+
+import os
+from collections.abc import Mapping, Set
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Struct
+
+from numafit_proto import deviceplugin_pb2 as pb
+
+FILE = "kubelet_internal_checkpoint"
+
+
+class Entry(Struct, frozen=True):
+    """What one container has of one resource."""
+
+    pod: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    ids_by_numa: dict[int, list[str]] | None = msgspec.field(name="DeviceIDs", default=None)
+    stored_answer: bytes | None = msgspec.field(name="AllocResp", default=None)
+
+    @property
+    def ids(self) -> set[str]:
+        return {slot for slots in (self.ids_by_numa or {}).values() for slot in slots}
+
+    @property
+    def answer(self) -> pb.ContainerAllocateResponse:
+        """The plugin's, which the kubelet replays each time that the container starts."""
+        try:
+            return pb.ContainerAllocateResponse.FromString(self.stored_answer or b"")
+        except DecodeError:
+            return pb.ContainerAllocateResponse()
+
+
+class Records(Struct, frozen=True, dict=True):
+    """A pod that has ended stays until the next admission, which is before its devices are given again."""
+
+    entries: tuple[Entry, ...] = ()
+    version: object = None
+    """Differs each time that the file is written."""
+    problem: str | None = None
+
+    @cached_property
+    def by_pod(self) -> Mapping[str, list[Entry]]:
+        pods: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            pods.setdefault(entry.pod, []).append(entry)
+        return pods
+
+    def holding(self, resource: str, ids: Set[str]) -> list[Entry]:
+        """Several, where containers of a pod reuse an init container's devices."""
+        return [entry for entry in self.entries if entry.resource == resource and entry.ids == ids]
+
+
+class _Data(Struct):
+    PodDeviceEntries: tuple[Entry, ...] | None = None
+
+
+class _File(Struct):
+    Data: _Data
+
+
+_DECODER = msgspec.json.Decoder(_File)
+
+
+class Ledger:
+    def __init__(self, plugin_dir: Path) -> None:
+        self._path = plugin_dir / FILE
+        self._records = Records()
+
+    def read(self) -> Records:
+        """Costs one `open` while the file is unchanged."""
+        try:
+            with self._path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                version = status.st_ino, status.st_mtime_ns, status.st_size
+                if version != self._records.version:
+                    self._records = Records(_DECODER.decode(file.read()).Data.PodDeviceEntries or (), version)
+        except OSError as error:
+            return Records(problem=f"cannot read {self._path}: {error.strerror}")
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return Records(problem=f"cannot read {self._path}: {error}")
+        return self._records

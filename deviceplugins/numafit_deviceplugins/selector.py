@@ -1,0 +1,211 @@
+"""Which devices a pool takes. A device must meet every key of a selector, and any one value of a key."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import fields, force_setattr
+
+from numafit import settings
+
+Rate = Annotated[float, Meta(ge=0)]
+
+_LINK_LAYERS = {"infiniband": "infiniband", "ib": "infiniband", "ethernet": "ethernet", "ether": "ethernet"}
+_LINK_LAYERS |= {"roce": "ethernet", "unknown": "unknown"}
+_RANGES = re.compile(r"[0-9]{1,5}(-[0-9]{1,5})?(,[0-9]{1,5}(-[0-9]{1,5})?)*")
+_SHORT_ADDRESS = re.compile(r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class Selector(Struct, frozen=True, rename="camel"):
+    function: Literal["physical", "virtual", "any"] = "any"
+    vendors: tuple[str, ...] = ()
+    device_ids: tuple[str, ...] = ()
+    drivers: tuple[str, ...] = ()
+    addresses: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    netdevs: tuple[str, ...] = ()
+    link_layers: tuple[str, ...] = ()
+    p_keys: tuple[str, ...] = ()
+    min_rate: Rate | None = None
+    max_rate: Rate | None = None
+    parents: tuple[str, ...] = ()
+    has_vfs: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, tidy in _TIDY.items():
+            try:
+                force_setattr(self, name, tuple(map(tidy, getattr(self, name))))
+            except ValueError as error:
+                raise ValueError(f"{KEYS[name]}: {error}") from error
+        if self.min_rate is not None and self.max_rate is not None and self.min_rate > self.max_rate:
+            raise ValueError(f"minRate: {self.min_rate:g} is above maxRate, {self.max_rate:g}")
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The fields that narrow the choice."""
+        return frozenset(name for name in KEYS if getattr(self, name) not in (None, (), "any"))
+
+
+class Traits(Struct, frozen=True):
+    """A device as selectors see it."""
+
+    values: Mapping[str, tuple[str, ...]]
+    """By a selector's field; empty where the device has none, or it is unknown."""
+    virtual: bool = False
+    vf_index: int | None = None
+    has_vfs: bool = False
+    rate: float | None = None
+
+
+def p_key(number: int) -> str:
+    """The top bit tells full from limited membership of one and the same partition."""
+    return f"0x{number & 0x7FFF:04x}"
+
+
+def mismatch(selector: Selector, device: Traits) -> str | None:
+    """Why the selector does not take the device, or None if it does."""
+    return next(_mismatches(selector, device), None)
+
+
+def _mismatches(selector: Selector, device: Traits) -> Iterator[str]:
+    function = "virtual" if device.virtual else "physical"
+    if selector.function not in ("any", function):
+        yield f"it is a {function} function"
+    if selector.has_vfs not in (None, device.has_vfs):
+        yield f"it has {'' if device.has_vfs else 'no '}virtual functions"
+    for name in _LISTS:
+        wanted, found = getattr(selector, name), device.values.get(name, ())
+        if wanted and not any(_takes(name, each, value, device) for each in wanted for value in found):
+            index = f" (VF {device.vf_index})" if name == "parents" and found else ""
+            yield f"{KEYS[name]} wants {' or '.join(wanted)}, and it has {', '.join(found) or 'none'}{index}"
+    low, high = selector.min_rate, selector.max_rate
+    if (low, high) == (None, None):
+        return
+    if device.rate is None:
+        yield "its rate is unknown until a link is up"
+    elif low is not None and device.rate < low:
+        yield f"its rate, {device.rate:g} Gb/s, is below minRate"
+    elif high is not None and device.rate > high:
+        yield f"its rate, {device.rate:g} Gb/s, is above maxRate"
+
+
+def _takes(name: str, wanted: str, value: str, device: Traits) -> bool:
+    if name != "parents":
+        return fnmatch.fnmatchcase(value, wanted)
+    pattern, indexes = _split_parent(wanted)
+    return fnmatch.fnmatchcase(value, pattern) and (indexes is None or device.vf_index in indexes)
+
+
+def describe(selector: Selector) -> str:
+    def shown(value: object) -> str:
+        return "|".join(value) if isinstance(value, tuple) else str(value).lower().removesuffix(".0")
+
+    given = [f"{KEYS[name]}={shown(getattr(selector, name))}" for name in KEYS if name in selector.given]
+    return " ".join(given) or "any device"
+
+
+def may_overlap(a: Selector, b: Selector) -> bool:
+    """False only if no device can meet both."""
+    if {a.function, b.function} == {"physical", "virtual"} or {a.has_vfs, b.has_vfs} == {True, False}:
+        return False
+    if any(one.parents and other.function == "physical" for one, other in ((a, b), (b, a))):
+        return False
+    lows = [rate for rate in (a.min_rate, b.min_rate) if rate is not None]
+    highs = [rate for rate in (a.max_rate, b.max_rate) if rate is not None]
+    if lows and highs and max(lows) > min(highs):
+        return False
+    return all(_may_share(name, getattr(a, name), getattr(b, name)) for name in _LISTS)
+
+
+def must_overlap(a: Selector, b: Selector) -> bool:
+    """True if one selector narrows the other, so that they clash wherever it finds a device."""
+    if not (may_overlap(a, b) and (a.given <= b.given or b.given <= a.given)):
+        return False
+    shared = (name for name in _LISTS if name in a.given & b.given)
+    return all(set(getattr(a, name)) & set(getattr(b, name)) for name in shared)
+
+
+def _may_share(name: str, a: Sequence[str], b: Sequence[str]) -> bool:
+    if not (a and b) or any(map(_WILDCARD.search, (*a, *b))):
+        return True
+    if name != "parents":
+        return not set(a).isdisjoint(b)
+    return any(
+        # An address and an interface may be two names for one parent.
+        bool(_ADDRESS.fullmatch(left)) != bool(_ADDRESS.fullmatch(right))
+        or (left == right and (ours is None or theirs is None or ours & theirs))
+        for left, ours in map(_split_parent, a)
+        for right, theirs in map(_split_parent, b)
+    )
+
+
+def _split_parent(text: str) -> tuple[str, frozenset[int] | None]:
+    pattern, mark, ranges = text.partition("#")
+    spans = [[int(end) for end in span.split("-")] for span in ranges.split(",")] if mark else []
+    if any(span[0] > span[-1] for span in spans):
+        raise ValueError(f"{text!r} has a range that runs backwards")
+    return pattern, frozenset(n for span in spans for n in range(span[0], span[-1] + 1)) if mark else None
+
+
+def _tidy_id(text: str) -> str:
+    digits = text.lower().removeprefix("0x")
+    if not re.fullmatch("[0-9a-f]{4}", digits):
+        raise ValueError(f"{text!r} is not a PCI id of four hex digits, such as '15b3'")
+    return digits
+
+
+def _tidy_address(text: str) -> str:
+    address = text.lower()
+    if _SHORT_ADDRESS.fullmatch(address):
+        return f"0000:{address}"
+    if not (_ADDRESS.fullmatch(address) or _WILDCARD.search(address)):
+        raise ValueError(f"{text!r} is not a PCI address such as '0000:3b:00.0'")
+    return address
+
+
+def _tidy_link_layer(text: str) -> str:
+    if text.lower() not in _LINK_LAYERS:
+        raise ValueError(f"{text!r} is not valid; {settings.suggest(text, _LINK_LAYERS.values())}")
+    return _LINK_LAYERS[text.lower()]
+
+
+def _tidy_p_key(text: str) -> str:
+    if not re.fullmatch("(0x)?[0-9a-f]{1,4}", text.lower()):
+        raise ValueError(f"{text!r} is not a P_Key in hex, such as '0x8001'")
+    return p_key(int(text, 16))
+
+
+def _tidy_parent(text: str) -> str:
+    name, mark, ranges = text.replace(" ", "").partition("#")
+    if not name or (mark and not _RANGES.fullmatch(ranges)):
+        raise ValueError(f"{text!r} is not a physical function with VF numbers, such as 'ib0#0,2-7'")
+    if _ADDRESS.fullmatch(name.lower()) or _SHORT_ADDRESS.fullmatch(name.lower()):
+        name = _tidy_address(name)
+    _split_parent(name + mark + ranges)
+    return name + mark + ranges
+
+
+def _tidy_name(text: str) -> str:
+    if not text or re.search(r"[\s,]", text):
+        raise ValueError(f"{text!r} is not one name; write several as a list, such as [a, b]")
+    return text
+
+
+_TIDY: Mapping[str, Callable[[str], str]] = {
+    "vendors": _tidy_id,
+    "device_ids": _tidy_id,
+    "drivers": _tidy_name,
+    "addresses": _tidy_address,
+    "names": _tidy_name,
+    "netdevs": _tidy_name,
+    "link_layers": _tidy_link_layer,
+    "p_keys": _tidy_p_key,
+    "parents": _tidy_parent,
+}
+_LISTS = tuple(_TIDY)
+KEYS: Mapping[str, str] = {field.name: field.encode_name for field in fields(Selector)}
+"""A selector's fields, with their keys in a config."""

@@ -1,0 +1,30 @@
+"""Plain files in the place of pods' cgroups. They hold what is written to them, and enforce nothing."""
+
+from pathlib import Path
+
+_MOUNT = "sys/fs/cgroup"
+
+
+def mount(root: Path) -> None:
+    """Gives the machine a cgroup v2 tree with the rdma controller."""
+    (root / _MOUNT / "kubepods").mkdir(parents=True)
+    (root / _MOUNT / "cgroup.controllers").write_text("cpuset cpu memory rdma\n")
+
+
+def of_pod(root: Path, uid: str) -> Path:
+    return root / _MOUNT / "kubepods" / f"pod{uid}"
+
+
+def create(root: Path, uid: str) -> None:
+    folder = of_pod(root, uid)
+    if folder.parent.is_dir():
+        folder.mkdir(exist_ok=True)
+        for name in ("rdma.max", "rdma.current"):
+            (folder / name).touch()
+
+
+def rdma_limits(root: Path, uid: str) -> dict[str, str]:
+    """By device. A later line replaces an earlier one, as in the kernel."""
+    file = of_pod(root, uid) / "rdma.max"
+    lines = file.read_text().splitlines() if file.is_file() else []
+    return {device: limits for device, _, limits in (line.partition(" ") for line in lines)}

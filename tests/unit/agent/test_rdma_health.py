@@ -1,0 +1,116 @@
+"""Devices that are away, down or flapping, on sysfs trees."""
+
+import shutil
+
+import pytest
+
+from numafit_agent import damping
+from numafit_agent.hardware import inventory, recall, verbs
+from numafit_agent.store import Stored
+from numafit_deviceplugins import pools
+from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.selector import Selector
+from numafit_lab import machines, sysfs
+from numafit_lab.sysfs import rdma
+
+MACHINE = machines.named("reference-sriov")
+VF, ADDRESS = "mlx5_8", "0000:14:00.1"
+VFS = PoolConfig("a/vf", "rdma", select=(Selector("virtual"),))
+
+
+class Host:
+    def __init__(self, root):
+        self.root = root
+        self.memory = {}
+        sysfs.write_tree(MACHINE, root)
+
+    def members(self, config=VFS):
+        machine = recall.complete(inventory.read_machine(self.root), self.memory)
+        self.memory = recall.memorise(machine)
+        return {member.name: member for member in pools.build([config], machine)[0].members}
+
+    def write(self, device, **files):
+        for name, text in files.items():
+            (self.root / "sys/class/infiniband" / device / "ports/1" / name).write_text(text)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return Host(tmp_path)
+
+
+def test_a_device_that_left_before_the_agent_first_ran_is_found_by_its_verbs_file(host):
+    rdma.set_netns_mode(host.root, exclusive=True)
+    rdma.move_hca(MACHINE, host.root, "n0", VF, away=True)
+    member = host.members()[ADDRESS]
+    assert (member.fault, member.numa, member.files[0]) == (None, 0, "/dev/infiniband/uverbs8")
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "unplugged", "stays"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+def test_a_device_that_vanishes_whole_is_away_only_if_it_can_be(host, exclusive, unplugged, stays):
+    rdma.set_netns_mode(host.root, exclusive=exclusive)
+    host.members()
+    if unplugged:
+        sysfs.remove_hca(MACHINE, host.root, VF)
+    else:
+        for folder in rdma.device_folders(MACHINE, MACHINE.hca(VF)):
+            shutil.rmtree(host.root / folder)
+            (host.root / "sys/class").joinpath(*folder.split("/")[-2:]).unlink()
+    assert (ADDRESS in host.members()) is stays
+
+
+def test_a_shared_device_in_another_namespace_is_unhealthy(host):
+    rdma.set_netns_mode(host.root, exclusive=True)
+    rdma.move_hca(MACHINE, host.root, "n0", VF, away=True)
+    assert "another network namespace" in host.members(PoolConfig("a/s", "rdma", "shared"))[ADDRESS].fault
+
+
+def test_a_dead_link_keeps_its_pool_whatever_rate_it_shows(host):
+    fast, slow = (
+        PoolConfig("a/b", "rdma", select=(each,)) for each in (Selector(min_rate=400), Selector(max_rate=50))
+    )
+    host.members()
+    host.write("mlx5_0", state="1: DOWN", rate="10 Gb/sec (4X SDR)")
+    assert "DOWN" in host.members(fast)["0000:14:00.0"].fault
+    assert host.members(slow) == {}
+
+
+def test_an_idle_vf_whose_interface_is_down_is_as_healthy_as_its_parent(host):
+    host.write(VF, state="1: DOWN", phys_state="3: Disabled")
+    host.write("mlx5_9", state="1: DOWN", phys_state="2: Polling")
+    assert [member.fault for member in host.members().values()][:2] == [None, "mlx5_9: port 1 is DOWN"]
+    host.write("mlx5_0", state="1: DOWN")
+    assert host.members()[ADDRESS].fault == "mlx5_0: port 1 is DOWN"
+
+
+def test_each_further_fall_doubles_the_wait_up_to_a_bound_and_calm_forgives():
+    history, waits = {}, []
+    for now in (*range(0, 20, 2), 1000):
+        for time in (now, now + 0.5):
+            history = damping.step(history, {"a"}, time, 2)
+        history = damping.step(history, set(), now + 1, 2)
+        waits.append(damping.on_probation(history, now + 1).get("a", 0))
+    assert waits == [0, 2, 4, 8, 16, 32, 64, 128, 128, 128, 0]
+
+
+@pytest.mark.parametrize(
+    ("boot", "damage", "kept"), [("1", None, True), ("2", None, False), ("1", "{", False)]
+)
+def test_memory_outlives_the_agent_but_not_a_reboot(host, boot, damage, kept):
+    host.members()
+    file = host.root / "state/devices.json"
+    Stored(file, recall.Memory, {}, boot_id="1").set(host.memory)
+    if damage:
+        file.write_text(damage)
+    assert Stored(file, recall.Memory, {}, boot_id=boot).value == (host.memory if kept else {})
+
+
+def test_a_verbs_library_that_crashes_costs_only_the_capacities(tmp_path, monkeypatch):
+    (tmp_path / "pyverbs.py").write_text("import os; os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    capacities, source = verbs.query(["mlx5_0"])
+    assert (capacities, source.status, source.detail) == ({}, "failed", "pyverbs ended with status -6")

@@ -1,0 +1,109 @@
+"""Limits and cgroup layouts, on plain files."""
+
+import pytest
+from msgspec.structs import replace
+
+from numafit.machine import Machine, PciFunction, RdmaDevice
+from numafit_agent import notices
+from numafit_deviceplugins import cgroups, limits, pools
+from numafit_deviceplugins.cgroups import CgroupError, Cgroups
+from numafit_deviceplugins.config import UNLIMITED, PoolConfig
+from numafit_deviceplugins.ledger import Entry
+from numafit_deviceplugins.limits import Amounts
+from numafit_deviceplugins.pool import Conditions
+
+UID = "0a1b-2c3d"
+HCA = RdmaDevice("mlx5_0", PciFunction("0000:01:00.0"), uverbs="/dev/infiniband/uverbs0")
+SHARED = PoolConfig("a/hca", "rdma", "shared", slots=10)
+AUTO = Conditions(limits="auto")
+
+
+def tree(folder, pod, *, unified=True):
+    (folder / pod).mkdir(parents=True)
+    (folder / pod / "rdma.max").write_text(
+        "a hca_handle=max hca_object=max \nb hca_handle=max hca_object=max \n"
+    )
+    if unified:
+        (folder / "cgroup.controllers").write_text("cpu rdma\n")
+    return Cgroups(folder)
+
+
+@pytest.mark.parametrize("version", ["", "rdma/"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "kubepods/pod0a1b-2c3d",
+        "kubepods/burstable/pod0a1b-2c3d",
+        "custom/root/kubepods/besteffort/pod0a1b-2c3d",
+        "kubepods.slice/kubepods-pod0a1b_2c3d.slice",
+        "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod0a1b_2c3d.slice",
+        "k.slice/k-kubepods.slice/k-kubepods-besteffort.slice/k-kubepods-besteffort-pod0a1b_2c3d.slice",
+    ],
+)
+def test_a_pods_cgroup_is_found_in_every_layout(tmp_path, version, place):
+    wanted = {"a": Amounts(1, 2), "b": Amounts(3, UNLIMITED)}
+    tree(tmp_path, version + place, unified=not version).impose(UID, wanted)
+    assert cgroups.read(tmp_path / version / place / "rdma.max") == wanted
+
+
+def test_the_controller_is_enabled_from_the_top_down_where_the_file_is_missing(tmp_path):
+    found = tree(tmp_path, f"kubepods/pod{UID}")
+    (tmp_path / f"kubepods/pod{UID}/rdma.max").unlink()
+    controls = [tmp_path / folder / "cgroup.subtree_control" for folder in ("", "kubepods")]
+    for file in controls:
+        file.touch()
+    with pytest.raises(CgroupError, match=r"cannot read .*rdma\.max"):
+        found.impose(UID, {"a": Amounts(1, 1)})
+    assert [file.read_text() for file in controls] == ["+rdma\n"] * 2
+
+
+def test_a_write_that_is_accepted_and_not_kept_is_a_failure(tmp_path):
+    found = tree(tmp_path, f"kubepods/pod{UID}")
+    file = tmp_path / f"kubepods/pod{UID}/rdma.max"
+    file.unlink()
+    file.symlink_to("/dev/null")
+    with pytest.raises(CgroupError, match="did not keep the limit on a"):
+        found.impose(UID, {"a": Amounts(1, 1)})
+
+
+@pytest.mark.parametrize(("uid", "device"), [(f"x/../pod{UID}", "a"), (UID, "a hca_handle=max\nb")])
+def test_odd_text_becomes_neither_a_path_nor_a_line(tmp_path, uid, device):
+    found = tree(tmp_path, f"kubepods/pod{UID}")
+    (tmp_path / "kubepods/podx").mkdir()
+    with pytest.raises(CgroupError):
+        found.impose(uid, {device: Amounts(1, 1)})
+    assert set(cgroups.read(tmp_path / f"kubepods/pod{UID}/rdma.max").values()) == {
+        Amounts(UNLIMITED, UNLIMITED)
+    }
+
+
+@pytest.mark.parametrize(
+    ("capacity", "objects"),
+    [({}, 65536), ({"qp": 131072, "mr": 2**24}, 65536), ({"mr": 100_000}, 10_000), ({"qp": 256}, 4096)],
+)
+def test_the_default_is_a_slots_share_of_the_device_within_bounds(capacity, objects):
+    assert limits.per_slot(SHARED, replace(HCA, capacity=capacity)) == Amounts(1024, objects)
+
+
+def test_slots_add_up_and_an_unlimited_pool_lifts_the_limit():
+    configs = [
+        replace(SHARED, hca_handles=2, hca_objects=UNLIMITED - 1),
+        PoolConfig("a/all", "rdma", "all", limits="off"),
+    ]
+    built = {pool.resource: pool for pool in pools.build(configs, Machine(rdma=(HCA,)), AUTO)}
+    two = Entry(UID, "app", "a/hca", {-1: ["0000:01:00.0::0", "0000:01:00.0::1", "unplugged::0"]})
+    unlimited = Entry(UID, "other", "a/all", {-1: ["0"]})
+
+    assert limits.of_pod([two], built) == {"mlx5_0": {"a/hca": Amounts(4, UNLIMITED)}}
+    assert limits.total(limits.of_pod([two, unlimited], built)["mlx5_0"].values()) == Amounts(
+        UNLIMITED, UNLIMITED
+    )
+    assert limits.of_pod([unlimited], built) == {}
+    assert [pool.needs_pre_start for pool in built.values()] == [True, False]
+
+
+@pytest.mark.parametrize(("objects", "reasons"), [(100, []), (101, ["RdmaOvercommitted"])])
+def test_overcommit_is_warned_of(objects, reasons):
+    machine = Machine(rdma=(replace(HCA, capacity={"qp": 400, "mr": 600}),))
+    built = pools.build([replace(SHARED, hca_objects=objects)], machine, AUTO)
+    assert [notice.reason for notice in notices.standing(built, machine, AUTO)] == reasons
