@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install test-differential demo bench setup proto lock
+.PHONY: test lint test-install test-differential test-kernel demo bench setup proto lock
 .NOTPARALLEL:
 
 test: lint test-install
@@ -20,11 +20,14 @@ test-install: setup
 test-differential: setup
 	NUMAFIT_DIFFERENTIAL_PODS=10000 pytest --timeout 0 -s tests/cluster/test_admission_differential.py
 
+test-kernel: setup
+	pytest --verbose --timeout 900 tests/kernel
+
 demo: setup
 	numafit lab demo
 
 bench: setup
-	for part in agent admission placement scale simulate; do python -m benchmarks.$$part || exit; done
+	for part in agent plugins admission placement scale simulate; do python -m benchmarks.$$part || exit; done
 
 setup: $(VENV)/.installed
 

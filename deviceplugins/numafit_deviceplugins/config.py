@@ -25,7 +25,16 @@ _RESOURCE_NAME = re.compile(
     rf"(?=.{{1,244}}/){_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", re.A
 )
 _DEVICE_FILE = re.compile(r"/dev(/[\w-][\w.-]*)+", re.A)
-_RDMA_TRAITS = {"names", "netdevs", "link_layers", "p_keys", "min_rate", "max_rate", "parents", "has_vfs"}
+_RDMA_TRAITS = {
+    "names",
+    "netdevs",
+    "link_layers",
+    "p_keys",
+    "min_rate",
+    "max_rate",
+    "has_vfs",
+    *selector.RANGED,
+}
 
 
 class RdmaConfig(Struct, frozen=True, rename="camel"):

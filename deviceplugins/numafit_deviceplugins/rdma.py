@@ -32,7 +32,8 @@ def _traits(device: RdmaDevice, with_vfs: set[str | None]) -> Traits:
         "netdevs": device.netdevs,
         "link_layers": [port.link_layer.lower() for port in device.ports if port.link_layer],
         "p_keys": [selector.p_key(port.p_key) for port in device.ports if port.p_key is not None],
-        "parents": [*device.parent_netdevs, function.physical_function],
+        "parents": device.parent_netdevs,
+        "parent_addresses": [function.physical_function],
     }
     return Traits(
         {key: tuple(dict.fromkeys(filter(None, found))) for key, found in values.items()},

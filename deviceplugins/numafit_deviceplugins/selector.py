@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,9 @@ from msgspec.structs import fields, force_setattr
 from numafit import settings
 
 Rate = Annotated[float, Meta(ge=0)]
+
+RANGED = frozenset({"parents", "parent_addresses"})
+"""The fields that name a physical function, and perhaps some of its VFs by number."""
 
 _LINK_LAYERS = {"infiniband": "infiniband", "ib": "infiniband", "ethernet": "ethernet", "ether": "ethernet"}
 _LINK_LAYERS |= {"roce": "ethernet", "unknown": "unknown"}
@@ -33,6 +37,7 @@ class Selector(Struct, frozen=True, rename="camel"):
     min_rate: Rate | None = None
     max_rate: Rate | None = None
     parents: tuple[str, ...] = ()
+    parent_addresses: tuple[str, ...] = ()
     has_vfs: bool | None = None
 
     def __post_init__(self) -> None:
@@ -80,7 +85,7 @@ def _mismatches(selector: Selector, device: Traits) -> Iterator[str]:
     for name in _LISTS:
         wanted, found = getattr(selector, name), device.values.get(name, ())
         if wanted and not any(_takes(name, each, value, device) for each in wanted for value in found):
-            index = f" (VF {device.vf_index})" if name == "parents" and found else ""
+            index = f" (VF {device.vf_index})" if name in RANGED and found else ""
             yield f"{KEYS[name]} wants {' or '.join(wanted)}, and it has {', '.join(found) or 'none'}{index}"
     low, high = selector.min_rate, selector.max_rate
     if (low, high) == (None, None):
@@ -94,7 +99,7 @@ def _mismatches(selector: Selector, device: Traits) -> Iterator[str]:
 
 
 def _takes(name: str, wanted: str, value: str, device: Traits) -> bool:
-    if name != "parents":
+    if name not in RANGED:
         return fnmatch.fnmatchcase(value, wanted)
     pattern, indexes = _split_parent(wanted)
     return fnmatch.fnmatchcase(value, pattern) and (indexes is None or device.vf_index in indexes)
@@ -112,7 +117,7 @@ def may_overlap(a: Selector, b: Selector) -> bool:
     """False only if no device can meet both."""
     if {a.function, b.function} == {"physical", "virtual"} or {a.has_vfs, b.has_vfs} == {True, False}:
         return False
-    if any(one.parents and other.function == "physical" for one, other in ((a, b), (b, a))):
+    if any(one.given & RANGED and other.function == "physical" for one, other in ((a, b), (b, a))):
         return False
     lows = [rate for rate in (a.min_rate, b.min_rate) if rate is not None]
     highs = [rate for rate in (a.max_rate, b.max_rate) if rate is not None]
@@ -132,12 +137,10 @@ def must_overlap(a: Selector, b: Selector) -> bool:
 def _may_share(name: str, a: Sequence[str], b: Sequence[str]) -> bool:
     if not (a and b) or any(map(_WILDCARD.search, (*a, *b))):
         return True
-    if name != "parents":
+    if name not in RANGED:
         return not set(a).isdisjoint(b)
     return any(
-        # An address and an interface may be two names for one parent.
-        bool(_ADDRESS.fullmatch(left)) != bool(_ADDRESS.fullmatch(right))
-        or (left == right and (ours is None or theirs is None or ours & theirs))
+        left == right and (ours is None or theirs is None or ours & theirs)
         for left, ours in map(_split_parent, a)
         for right, theirs in map(_split_parent, b)
     )
@@ -179,14 +182,18 @@ def _tidy_p_key(text: str) -> str:
     return p_key(int(text, 16))
 
 
-def _tidy_parent(text: str) -> str:
+def _tidy_ranged(tidy_name: Callable[[str], str], text: str) -> str:
     name, mark, ranges = text.replace(" ", "").partition("#")
     if not name or (mark and not _RANGES.fullmatch(ranges)):
         raise ValueError(f"{text!r} is not a physical function with VF numbers, such as 'ib0#0,2-7'")
-    if _ADDRESS.fullmatch(name.lower()) or _SHORT_ADDRESS.fullmatch(name.lower()):
-        name = _tidy_address(name)
     _split_parent(name + mark + ranges)
-    return name + mark + ranges
+    return tidy_name(name) + mark + ranges
+
+
+def _tidy_interface(text: str) -> str:
+    if _ADDRESS.fullmatch(text.lower()) or _SHORT_ADDRESS.fullmatch(text.lower()):
+        raise ValueError(f"{text!r} is not an interface; PCI addresses go under parentAddresses")
+    return _tidy_name(text)
 
 
 def _tidy_name(text: str) -> str:
@@ -204,7 +211,8 @@ _TIDY: Mapping[str, Callable[[str], str]] = {
     "netdevs": _tidy_name,
     "link_layers": _tidy_link_layer,
     "p_keys": _tidy_p_key,
-    "parents": _tidy_parent,
+    "parents": partial(_tidy_ranged, _tidy_interface),
+    "parent_addresses": partial(_tidy_ranged, _tidy_address),
 }
 _LISTS = tuple(_TIDY)
 KEYS: Mapping[str, str] = {field.name: field.encode_name for field in fields(Selector)}

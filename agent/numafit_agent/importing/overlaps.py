@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from numafit_agent.importing.peer import Entry, without_pool
 from numafit_agent.importing.values import Note
 from numafit_deviceplugins.config import PoolConfig
-from numafit_deviceplugins.selector import Selector, may_overlap
+from numafit_deviceplugins.selector import RANGED, Selector, may_overlap
 
 
 def settle(entries: Sequence[Entry], notes: list[Note]) -> list[PoolConfig]:
@@ -69,9 +69,9 @@ def _covers(wide: Selector, narrow: Selector) -> bool:
 
     def within(name: str) -> bool:
         outer, inner = getattr(wide, name), getattr(narrow, name)
-        if name == "has_vfs" and narrow.parents:
+        if name == "has_vfs" and narrow.given & RANGED:
             return not outer
-        if name == "parents":
+        if name in RANGED:
             return bool(inner) and all(each in outer or each.partition("#")[0] in outer for each in inner)
         return bool(inner and set(inner) <= set(outer)) if isinstance(outer, tuple) else bool(inner == outer)
 

@@ -70,7 +70,7 @@ def _pool(
         notes.append(
             keys["additionalInfo"].note("not carried over: the _INFO variable will lack these pairs")
         )
-    if not all(each.parents for each in select):
+    if not all(each.parents or each.parent_addresses for each in select):
         text = (
             "the plugin passed over a device with the host's default route; if one matches, add an `exclude`"
         )

@@ -42,10 +42,6 @@ def read(value: Value, notes: list[Note]) -> Reading:
     else:
         if lacking:
             obstacle = f"pools cannot select by {' or '.join(lacking)}; name the devices in pciAddresses"
-        elif "pfNames" in lists and "rootDevices" in lists:
-            obstacle = (
-                "pools cannot require both pfNames and rootDevices; if they name the same PFs, keep one"
-            )
         claim = Claim(selector, exact=obstacle is None)
     return Reading(value, claim, is_rdma, vhost, obstacle if is_rdma else "it has no `isRdma: true`")
 
@@ -60,10 +56,14 @@ def _selector(
         # A RoCE port has a P_Key table too, which the plugin does not read.
         link_layers = ("infiniband",)
         notes.append(keys["pKeys"].note("now also matches a partition's other membership, full or limited"))
-    key = "pfNames" if "pfNames" in lists else "rootDevices"
-    parents = _first_of_each(lists[key], keys[key], notes) if key in lists else ()
+    parents, roots = (
+        _first_of_each(lists[key], keys[key], notes) if key in lists else ()
+        for key in ("pfNames", "rootDevices")
+    )
     if any(parent != parent.lower() for parent in parents):
-        notes.append(keys[key].note("the plugin ignored case here, and pools do not; check the spelling"))
+        notes.append(
+            keys["pfNames"].note("the plugin ignored case here, and pools do not; check the spelling")
+        )
     return Selector(
         vendors=lists.get("vendors", ()),
         device_ids=lists.get("devices", ()),
@@ -72,8 +72,9 @@ def _selector(
         link_layers=link_layers,
         p_keys=lists.get("pKeys", ()),
         parents=parents,
+        parent_addresses=roots,
         # The plugin never offers a PF that has VFs; `parents` implies as much.
-        has_vfs=None if parents else False,
+        has_vfs=None if parents or roots else False,
     )
 
 

@@ -60,7 +60,7 @@ def pool(keys):
         ("select: {maxRate: 150}", "mlx5_2"),
         ("select: {minRate: 200, names: [mlx5_2, mlx5_3]}", "mlx5_3"),
         ("select: {parents: 'ibp8s0#0,2'}", "vf0 vf2"),
-        ("select: {parents: ['0e:00.0#1-2', '08:00.0#1']}", "vf1 vf4 vf5"),
+        ("select: {parentAddresses: ['0e:00.0#1-2', '08:00.0#1']}", "vf1 vf4 vf5"),
         ("select: {hasVfs: yes}", "mlx5_0 mlx5_1"),
         ("select: [{names: vf0}, {names: mlx5_9}]", "mlx5_9 vf0"),
         ("exclude: [{linkLayers: ib}, {names: mlx5_5}]", "mlx5_4 mlx5_10 mlx5_11"),
@@ -150,7 +150,8 @@ SELECTORS = st.builds(
     function=st.sampled_from(["any", "physical", "virtual"]),
     link_layers=some("infiniband", "ethernet"),
     names=some("vf0", "vf*", "mlx5_2", "mlx5_4"),
-    parents=some("ibp8s0#0", "ibp8s0#1-2", "0000:08:00.0", "0000:0e:00.0#0"),
+    parents=some("ibp8s0#0", "ibp8s0#1-2"),
+    parent_addresses=some("0000:08:00.0", "0000:0e:00.0#0"),
     min_rate=st.sampled_from([None, 150]),
     max_rate=st.sampled_from([None, 150]),
 )
@@ -166,5 +167,5 @@ def test_selectors_said_to_be_apart_share_no_device(machine, a, b):
 
 
 def test_two_names_of_one_parent_are_not_said_to_be_apart():
-    assert selector.may_overlap(Selector(parents=("ib0#0",)), Selector(parents=("0000:08:00.0",)))
+    assert selector.may_overlap(Selector(parents=("ib0#0",)), Selector(parent_addresses=("0000:08:00.0",)))
     assert not selector.may_overlap(Selector(parents=("ib0#0",)), Selector(parents=("ib0#1-3",)))

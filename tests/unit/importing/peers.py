@@ -34,7 +34,8 @@ class Function(NamedTuple):
             "netdevs": (self.netdev,) if self.netdev else (),
             "link_layers": ("ethernet" if self.link == "ether" else self.link,),
             "p_keys": (p_key(int(self.p_key, 16)),),
-            "parents": (self.pf.address, self.pf.netdev) if self.pf else (),
+            "parents": (self.pf.netdev,) if self.pf else (),
+            "parent_addresses": (self.pf.address,) if self.pf else (),
         }
         return Traits(values, virtual=bool(self.pf), vf_index=self.index, has_vfs=self.has_vfs)
 

@@ -43,7 +43,7 @@ def resource_lists(*kinds):
 
 EXPRESSIBLE = resource_lists(
     selectors(RDMA, 2, **SRIOV, pfNames=PF_NAMES),
-    selectors(RDMA, 2, **SRIOV, rootDevices=ROOTS),
+    selectors(RDMA, 2, **SRIOV, pfNames=PF_NAMES, rootDevices=ROOTS),
     selectors(None, 2, **SRIOV, pfNames=PF_NAMES),
 )
 ANY = resource_lists(
@@ -157,7 +157,6 @@ def test_a_faithful_import_has_no_notes():
         (sriov({"isRdma": None}, isRdma=True), False, "isRdma: ignored"),
         (sriov({"drivers": ["vfio-pci"]}), False, "matches no RDMA device"),
         (sriov({"ddpProfiles": ["GTP"]}), False, "cannot select by ddpProfiles"),
-        (sriov({"rootDevices": ["0000:3b:00.0"]}), False, "both pfNames and rootDevices"),
         (sriov({"pfNames": ["ib0#0", "ib0#2"]}), True, "'ib0#2' is left out"),
         (sriov({"pfNames": ["IB0"]}), True, "ignored case"),
         (sriov({"pfNames": []}), True, "default route"),
