@@ -87,6 +87,18 @@ class RdmaDevice(Struct, frozen=True):
         return self.pci is not None and self.pci.physical_function is not None
 
 
+class MigInstance(Struct, frozen=True):
+    uuid: str
+    profile: str
+    """Such as `1g.10gb`, as in NVIDIA's resource names."""
+    gpu_instance: int
+    compute_instance: int
+    memory_bytes: int | None = None
+    files: tuple[str, ...] = ()
+    """Its two files under `/dev/nvidia-caps`. Empty if unknown."""
+    fault: str | None = None
+
+
 class Gpu(Struct, frozen=True):
     pci: PciFunction
     uuid: str | None = None
@@ -95,6 +107,14 @@ class Gpu(Struct, frozen=True):
     model: str | None = None
     memory_bytes: int | None = None
     mig_enabled: bool | None = None
+    """None also where it cannot do MIG."""
+    mig_instances: tuple[MigInstance, ...] = ()
+    compute_capability: tuple[int, int] | None = None
+    nvlinks: Mapping[str, int] = {}
+    """Another GPU's PCI address -> the number of active links straight to it."""
+    nvswitch_links: int = 0
+    fault: str | None = None
+    """Why it is unhealthy."""
 
 
 class Source(Struct, frozen=True):
@@ -117,4 +137,8 @@ class Machine(Struct, frozen=True):
     """Whether all network namespaces see every RDMA device, or each device belongs to one."""
     gpu_control_files: tuple[str, ...] = ()
     """Those of the driver's common device files, such as `/dev/nvidiactl`, that exist."""
+    gpu_driver: str | None = None
+    """Its version, such as `570.124.06`."""
+    cuda: tuple[int, int] | None = None
+    """The latest version that the driver supports."""
     sources: tuple[Source, ...] = ()

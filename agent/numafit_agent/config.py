@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from numafit import address, settings
 from numafit.errors import InputError
-from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, RdmaConfig, check_together
+from numafit_deviceplugins.config import DEFAULT_POOLS, GpuConfig, PoolConfig, RdmaConfig, check_together
 
 _HTTPS_URL = re.compile(r"https://([\w-]+(\.[\w-]+)*|\[[\w:.]+\])(:[0-9]{1,5})?(/\S*)?", re.ASCII)
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
@@ -53,6 +53,7 @@ class Config(Struct, frozen=True, rename="camel"):
     kubelet: KubeletConfig = KubeletConfig()
     log: LogConfig = LogConfig()
     rdma: RdmaConfig = RdmaConfig()
+    gpu: GpuConfig = GpuConfig()
     cdi: CdiConfig = CdiConfig()
     pools: tuple[PoolConfig, ...] = DEFAULT_POOLS
 

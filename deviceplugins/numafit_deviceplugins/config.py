@@ -13,18 +13,21 @@ from numafit_deviceplugins.selector import Selector, Traits
 
 # A RoCE port's GID table can be as small as 128 entries, of which each pod's interface takes two.
 DEFAULT_SLOTS = 63
+DEFAULT_TIME_SLICES = 4
 MOST_SLOTS = 10_000
 # The kernel reads this number as `max`.
 UNLIMITED = 2**31 - 1
 
 LimitsMode = Literal["auto", "required", "off"]
 Limit = Annotated[int, Meta(ge=1, le=UNLIMITED)]
+Xid = Annotated[int, Meta(ge=1, le=9999)]
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _RESOURCE_NAME = re.compile(
     rf"(?=.{{1,244}}/){_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", re.A
 )
 _DEVICE_FILE = re.compile(r"/dev(/[\w-][\w.-]*)+", re.A)
+_GPU_TRAITS = {"indexes", "uuids", "models"}
 _RDMA_TRAITS = {
     "names",
     "netdevs",
@@ -44,6 +47,24 @@ class RdmaConfig(Struct, frozen=True, rename="camel"):
     flap_hold_seconds: Annotated[float, Meta(ge=0, le=3600)] = 2.0
 
 
+class GpuConfig(Struct, frozen=True, rename="camel"):
+    serve: Literal["auto", "always", "never"] = "auto"
+    driver_root: str = "/"
+    """On the host."""
+    libraries: Literal["auto", "cdi", "env"] = "auto"
+    toolkit_spec_dirs: tuple[str, ...] = ()
+    ignored_xids: tuple[Xid, ...] = ()
+    fatal_xids: tuple[Xid, ...] = ()
+    probe_seconds: Annotated[float, Meta(ge=0.1, le=86400)] = 30.0
+    labels: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.driver_root.startswith("/"):
+            raise ValueError(f"driverRoot: {self.driver_root!r} is not an absolute path")
+        if both := set(self.ignored_xids) & set(self.fatal_xids):
+            raise ValueError(f"fatalXids: {min(both)} is also in ignoredXids")
+
+
 class PoolConfig(Struct, frozen=True, rename="camel"):
     resource: str
     devices: Literal["rdma", "gpu"]
@@ -54,6 +75,8 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
     limits: LimitsMode | None = None
     hca_handles: Limit | None = None
     hca_objects: Limit | None = None
+    sharing: Literal["spread", "pack"] = "spread"
+    mig: Literal["none", "single", "mixed"] = "none"
     join: str | None = None
     inject: Literal["specs", "cdi"] = "specs"
     numa_hints: bool = True
@@ -73,12 +96,17 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
             if not _DEVICE_FILE.fullmatch(file) or "/issm" in file:
                 raise ValueError(f"extraFiles: {file!r} is not a file under /dev that a pod may have")
         self._check_mode()
-        if self.devices == "gpu":
-            self._check_gpus()
+        self._check_kind()
 
     def _check_mode(self) -> None:
         if self.mode == "exclusive" and self.slots is not None:
             raise ValueError("slots: an exclusive pool has no slots; remove the key, or set `mode: shared`")
+        if self.sharing == "pack" and self.mode != "shared":
+            raise ValueError("sharing: only a pool with `mode: shared` can be packed")
+        if self.join and self.mig == "mixed":
+            raise ValueError(
+                "join: a pool with `mig: mixed` stands for several resources, and cannot be joined"
+            )
         if self.join and self.mode != "exclusive":
             raise ValueError(
                 "join: only an exclusive pool can be joined; in others each container takes a slot"
@@ -90,16 +118,24 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
             if key != "limits" and self.limits == "off":
                 raise ValueError(f"{key}: the pool has `limits: off`; remove one of the two")
 
-    def _check_gpus(self) -> None:
-        if self.mode != "exclusive":
-            raise ValueError(f"mode: GPUs cannot be {self.mode!r}; expected 'exclusive'")
+    def _check_kind(self) -> None:
+        is_gpu = self.devices == "gpu"
+        if is_gpu and self.mode == "all":
+            raise ValueError("mode: GPUs cannot be 'all'; expected 'exclusive' or 'shared'")
+        if self.mig != "none" and not is_gpu:
+            raise ValueError("mig: only GPUs have MIG instances; remove the key")
         for each in (*self.select, *self.exclude):
-            if foreign := each.given & _RDMA_TRAITS:
-                raise ValueError(f"{selector.KEYS[min(foreign)]}: GPUs cannot be selected by this key")
+            if foreign := each.given & (_RDMA_TRAITS if is_gpu else _GPU_TRAITS):
+                key = selector.KEYS[min(foreign)]
+                raise ValueError(f"{key}: {self.devices.upper()} devices cannot be selected by this key")
 
     @property
     def slot_count(self) -> int:
-        return 1 if self.mode == "exclusive" else self.slots or DEFAULT_SLOTS
+        return (
+            1
+            if self.mode == "exclusive"
+            else self.slots or (DEFAULT_SLOTS if self.devices == "rdma" else DEFAULT_TIME_SLICES)
+        )
 
     @property
     def can_be_limited(self) -> bool:

@@ -39,6 +39,9 @@ class Selector(Struct, frozen=True, rename="camel"):
     parents: tuple[str, ...] = ()
     parent_addresses: tuple[str, ...] = ()
     has_vfs: bool | None = None
+    indexes: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, tidy in _TIDY.items():
@@ -196,6 +199,12 @@ def _tidy_interface(text: str) -> str:
     return _tidy_name(text)
 
 
+def _tidy_index(text: str) -> str:
+    if not re.fullmatch("[0-9]{1,4}", text):
+        raise ValueError(f"{text!r} is not a GPU's number; write several as a list, such as [0, 1]")
+    return str(int(text))
+
+
 def _tidy_name(text: str) -> str:
     if not text or re.search(r"[\s,]", text):
         raise ValueError(f"{text!r} is not one name; write several as a list, such as [a, b]")
@@ -213,6 +222,9 @@ _TIDY: Mapping[str, Callable[[str], str]] = {
     "p_keys": _tidy_p_key,
     "parents": partial(_tidy_ranged, _tidy_interface),
     "parent_addresses": partial(_tidy_ranged, _tidy_address),
+    "indexes": _tidy_index,
+    "uuids": _tidy_name,
+    "models": str.strip,
 }
 _LISTS = tuple(_TIDY)
 KEYS: Mapping[str, str] = {field.name: field.encode_name for field in fields(Selector)}
