@@ -11,16 +11,16 @@ _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 class Apt:
-    """An apt that knows only SUITE and has nothing installed. Its files lie in `folder`."""
+    """An apt that knows only one suite and has nothing installed. Its files lie in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, suite: str = SUITE) -> None:
         if not _KEYRING.exists():
             raise NumafitError(f"{_KEYRING} is missing; install debian-archive-keyring")
         self._folder = folder
         for name in ("lists/partial", "archives/partial", "empty"):
             (folder / name).mkdir(parents=True)
         self.sources = folder / "sources.list"
-        self.sources.write_text(f"deb [arch=amd64 signed-by={_KEYRING}] {_mirror()} {SUITE} main\n")
+        self.sources.write_text(f"deb [arch=amd64 signed-by={_KEYRING}] {_mirror()} {suite} main\n")
         self.transport = folder / "transport.conf"
         """How the host reaches its mirror: proxies, certificates and so on."""
         self.transport.write_text(

@@ -26,7 +26,7 @@ _RECIPE = (Path(__file__), Path(apt.__file__), Path(kernel.__file__), kernel.INI
 @dataclass(frozen=True)
 class Disk:
     folder: Path
-    """Holds `root.img`, `vmlinuz`, `initramfs` and `busybox`."""
+    """Holds `root.img`, `busybox`, and a folder for each of `kernel.SUITES`."""
     tools: tools.Tools
 
 
@@ -54,7 +54,9 @@ def _build(folder: Path, programs: tools.Tools, requirements: Path, kubelet: Pat
             *(f"--aptopt={packages.transport}", "--dpkgopt=force-unsafe-io"),
             *(apt.SUITE, tree, packages.sources),
         )
-        kernel.install(packages, tree, folder)
+        for suite in kernel.SUITES.values():
+            source = packages if suite == apt.SUITE else apt.Apt(Path(scratch, suite), suite)
+            kernel.install(source, tree, folder / suite)
         host.run(
             *(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"),
             *(f"--python-version={_PYTHON}", "--only-binary=:all:", f"--target={tree}{DEPENDENCIES}"),

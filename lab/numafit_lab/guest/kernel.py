@@ -1,23 +1,28 @@
-"""The guest's kernel, its modules, and the initramfs that gets as far as systemd."""
+"""The guest's kernels, their modules, and the initramfs that gets as far as systemd."""
 
 import lzma
 import shutil
 from pathlib import Path
 
-from numafit_lab.guest import host
-from numafit_lab.guest.apt import Apt
+from numafit_lab.guest import apt, host
 
+SUITES = {1: "bookworm", 2: apt.SUITE}
+"""By cgroup version. The kubelet needs v1's memory and cpuset controllers, which trixie's kernel lacks."""
 INIT = Path(__file__).with_name("files") / "init"
-_EARLY_MODULES = ("virtio_blk", "crc32c_generic", "ext4", "virtio_net", "9pnet_virtio", "9p")
+_EARLY_MODULES = ("virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "virtio_net", "9pnet_virtio", "9p")
 
 
-def install(packages: Apt, tree: Path, output: Path) -> None:
+def install(packages: apt.Apt, tree: Path, output: Path) -> None:
     """Puts the modules into `tree`, and `vmlinuz` and `initramfs` into `output`."""
     # Installing it would pull in an initramfs builder, and run it.
-    packages.unpack(tree, packages.stands_for("linux-image-amd64"), dependencies=False)
-    (kernel,) = tree.glob("boot/vmlinuz-*")
-    version = kernel.name.removeprefix("vmlinuz-")
-    shutil.move(kernel, output / "vmlinuz")
+    unpacked = tree / "kernel"
+    packages.unpack(unpacked, packages.stands_for("linux-image-amd64"), dependencies=False)
+    (modules,) = unpacked.glob("**/lib/modules/*")
+    version = modules.name
+    output.mkdir()
+    shutil.move(unpacked / f"boot/vmlinuz-{version}", output / "vmlinuz")
+    shutil.move(modules, tree / "usr/lib/modules" / version)
+    shutil.rmtree(unpacked)
     host.run("chroot", tree, "depmod", version)
 
     early = tree / "initramfs"
@@ -27,10 +32,11 @@ def install(packages: Apt, tree: Path, output: Path) -> None:
     shutil.copy(INIT, early)
     (early / "init").chmod(0o755)
     plan = host.run("chroot", tree, "modprobe", "-S", version, "--show-depends", "-a", *_EARLY_MODULES)
-    modules = dict.fromkeys(line.split()[1] for line in plan.splitlines() if line.startswith("insmod"))
-    for position, module in enumerate(modules):
-        content = lzma.decompress((tree / module.lstrip("/")).read_bytes())
-        (early / f"modules/{position:02}.ko").write_bytes(content)
+    needed = dict.fromkeys(line.split()[1] for line in plan.splitlines() if line.startswith("insmod"))
+    for position, module in enumerate(needed):
+        content = (tree / module.lstrip("/")).read_bytes()
+        plain = lzma.decompress(content) if module.endswith(".xz") else content
+        (early / f"modules/{position:02}.ko").write_bytes(plain)
     host.run("chroot", tree, "sh", "-c", "cd /initramfs && find . | busybox cpio -o -H newc >/initramfs.cpio")
     shutil.move(tree / "initramfs.cpio", output / "initramfs")
     shutil.rmtree(early)

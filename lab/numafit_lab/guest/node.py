@@ -44,6 +44,7 @@ class Guest:
         *,
         cgroup_version: Literal[1, 2] = 2,
         cgroup_driver: Literal["systemd", "cgroupfs"] = "systemd",
+        cores_per_numa_node: int = 2,
         kubelet_config: Mapping[str, Any] | None = None,
         forward: Sequence[int] = (AGENT_PORT,),
     ) -> None:
@@ -52,7 +53,7 @@ class Guest:
         self.ports = {port: ports.claim() for port in (_SSH_PORT, *forward)}
         """A port of the guest -> the port on the lab's loopback that leads to it."""
         self.services: list[Service] = []
-        self._disk = disk
+        self._disk, self._cores = disk, cores_per_numa_node
         self._kubelet_config = merged(configs.kubelet(cgroup_driver), kubelet_config or {})
         self._cleanup = ExitStack()
 
@@ -132,7 +133,7 @@ class Guest:
         """What the guest sees as /share."""
         self.share.mkdir()
         self._shell = Shell(self._disk.tools, self.share, self.ports[_SSH_PORT])
-        self.machine = qemu.machine(self._disk, self.share, self.ports, self.cgroup_version)
+        self.machine = qemu.machine(self._disk, self.share, self.ports, self.cgroup_version, self._cores)
         plane = ControlPlane(self.folder / "control-plane", entry.located_programs(), qemu.HOST_ADDRESS)
         self.control_plane, self.api = plane, plane.api
         self._cleanup.callback(self.api.close)

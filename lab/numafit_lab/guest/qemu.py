@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from numafit_lab.guest import kernel
 from numafit_lab.guest.disk import Disk
 from numafit_lab.process import Process
 
@@ -11,14 +12,14 @@ HOST_ADDRESS = "10.0.2.2"
 """Leads from the guest to the loopback interface of the lab's network namespace."""
 SHARE = Path("/share")
 
-_CPUS_PER_NODE = 1
-_KERNEL_FLAGS = "console=ttyS0 quiet mitigations=off panic=-1"
+# An oops ends QEMU. Freed rdma cgroups, which are of that size, are poisoned so that any use of one oopses.
+_KERNEL_FLAGS = "console=ttyS0 quiet mitigations=off oops=panic panic=-1 slub_debug=P,kmalloc-256"
 _CGROUP_FLAGS = {1: "systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", 2: ""}
 
 
-def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version: int) -> Process:
-    """`forwards` maps ports of the guest to ports of the lab. What the guest writes to its disk is lost."""
-    tools = disk.tools
+def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version: int, cores: int) -> Process:
+    """`forwards` maps the guest's ports to the lab's; `cores` is per NUMA node. The disk is not changed."""
+    tools, boot = disk.tools, disk.folder / kernel.SUITES[cgroup_version]
     forwarding = "".join(f",hostfwd=tcp:127.0.0.1:{ours}-:{its}" for its, ours in forwards.items())
     command: list[str | Path] = [
         *tools.command("bin/qemu-system-x86_64"),
@@ -26,11 +27,11 @@ def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version
         # Never KVM: in a virtual machine it may open, and then hang before the kernel's first line.
         *("-accel", "tcg,thread=multi", "-M", "q35", "-cpu", "Nehalem"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-smp", f"sockets=2,cores={_CPUS_PER_NODE},threads=1", "-m", "4G"),
-        *_numa_node(0),
-        *_numa_node(1),
+        *("-smp", f"sockets=2,cores={cores},threads=1", "-m", "4G"),
+        *_numa_node(0, cores),
+        *_numa_node(1, cores),
         *("-numa", "dist,src=0,dst=1,val=21"),
-        *("-kernel", disk.folder / "vmlinuz", "-initrd", disk.folder / "initramfs"),
+        *("-kernel", boot / "vmlinuz", "-initrd", boot / "initramfs"),
         *("-append", f"{_KERNEL_FLAGS} {_CGROUP_FLAGS[cgroup_version]}"),
         *("-drive", f"file={_escaped(disk.folder)}/root.img,format=raw,if=none,id=disk,snapshot=on"),
         *("-device", "virtio-blk-pci,drive=disk,bus=pcie.0"),
@@ -44,8 +45,8 @@ def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version
     return Process("QEMU", command, share.with_name("console.log"), (share / "booted").exists, environment)
 
 
-def _numa_node(node: int) -> list[str]:
-    cpus = f"{node * _CPUS_PER_NODE}-{(node + 1) * _CPUS_PER_NODE - 1}"
+def _numa_node(node: int, cores: int) -> list[str]:
+    cpus = f"{node * cores}-{(node + 1) * cores - 1}"
     return [
         *("-object", f"memory-backend-ram,id=memory{node},size=2G"),
         *("-numa", f"node,nodeid={node},cpus={cpus},memdev=memory{node}"),
