@@ -137,6 +137,8 @@ class Machine(Struct, frozen=True):
     """Whether all network namespaces see every RDMA device, or each device belongs to one."""
     gpu_control_files: tuple[str, ...] = ()
     """Those of the driver's common device files, such as `/dev/nvidiactl`, that exist."""
+    gpu_dev_root: str = "/"
+    """The host's folder whose `dev` holds the GPUs' device files."""
     gpu_driver: str | None = None
     """Its version, such as `570.124.06`."""
     cuda: tuple[int, int] | None = None

@@ -61,6 +61,7 @@ class _Agent:
             Path(config.root),
             config.hardware_poll_seconds,
             folders,
+            config.gpu,
             on_change=self._on_machine,
             on_scan=self._steward.check_limits,
         )

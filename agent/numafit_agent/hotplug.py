@@ -9,17 +9,18 @@ from pathlib import Path
 import pyudev
 from msgspec.structs import replace
 
-from numafit.machine import Gpu, Machine, RdmaDevice, Source
-from numafit_agent.hardware import inventory, nvml, rdma, recall, verbs
+from numafit.machine import Machine, RdmaDevice, Source
+from numafit_agent.gpu_follower import GpuFollower
+from numafit_agent.hardware import inventory, rdma, recall, verbs
 from numafit_agent.paths import Paths
 from numafit_agent.threads import in_daemon_thread
+from numafit_deviceplugins.config import GpuConfig
 
 log = logging.getLogger(__name__)
 
 _SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "net", "pci", "cpu", "memory")
 # One device brings several events, and its files appear among them.
 _SETTLE_SECONDS = 0.1
-_RETRY_SECONDS = 60.0
 
 
 class Monitor:
@@ -33,6 +34,7 @@ class Monitor:
         root: Path,
         poll_seconds: float,
         paths: Paths,
+        gpu: GpuConfig,
         *,
         on_change: Callable[[Machine], None],
         on_scan: Callable[[], None],
@@ -40,7 +42,9 @@ class Monitor:
         self.machine = Machine()
         self.scanned = asyncio.Event()
         """Set once the first scan is complete, GPUs included."""
+        self.gpus = GpuFollower(root, gpu, paths, self._on_gpus)
         self._root = root
+        self._driver_root = gpu.driver_root
         self._poll_seconds = poll_seconds
         self._on_change = on_change
         self._on_scan = on_scan
@@ -48,45 +52,33 @@ class Monitor:
         self._fingerprint: Hashable = None
         self._found = Machine()
         self._memory = recall.stored(paths)
-        self._gpus: tuple[Gpu, ...] = ()
-        self._nvml_source: tuple[Source, ...] = ()
         self._verbs: tuple[verbs.Capacities, Source] | None = None
-        self._ask_nvml = asyncio.Event()
         self._ask_verbs = asyncio.Event()
 
     async def run(self) -> None:
         with self._uevents():
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._scan())
-                tasks.create_task(self._follow_gpus())
+                tasks.create_task(self.gpus.run())
                 tasks.create_task(self._follow_verbs())
                 await self._poll()
 
     async def _scan(self) -> None:
         while True:
             self._rescan.clear()
-            self._fingerprint = await asyncio.to_thread(inventory.fingerprint, self._root)
-            self._found = await asyncio.to_thread(inventory.read_machine, self._root)
+            self._fingerprint = await asyncio.to_thread(self._take_fingerprint)
+            self._found = await in_daemon_thread(inventory.read_machine, self._root, self._driver_root)
             self._assemble()
             self._on_scan()
-            self._ask_nvml.set()
+            self.gpus.follow(self._found)
             self._ask_verbs.set()
             await self._rescan.wait()
             await asyncio.sleep(_SETTLE_SECONDS)
 
-    async def _follow_gpus(self) -> None:
-        retry = None
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._ask_nvml.wait(), retry)
-            self._ask_nvml.clear()
-            enriched = await in_daemon_thread(nvml.enrich, self._found)
-            self._gpus = _with_last_mig_modes(enriched.gpus, self._gpus)
-            self._nvml_source = tuple(source for source in enriched.sources if source.name == nvml.SOURCE)
-            self._assemble()
+    def _on_gpus(self) -> None:
+        self._assemble()
+        if self.gpus.latest is not None:
             self.scanned.set()
-            failed = any(source.status in ("failed", "partial") for source in self._nvml_source)
-            retry = _RETRY_SECONDS if failed else None
 
     async def _follow_verbs(self) -> None:
         while True:
@@ -116,11 +108,14 @@ class Monitor:
     def _assemble(self) -> None:
         machine = recall.complete(self._found, self._memory.value)
         self._memory.set(recall.memorise(machine))
-        machine = replace(machine, gpus=self._gpus, sources=machine.sources + self._nvml_source)
+        machine = self.gpus.apply(machine)
         self._set(verbs.merge(machine, *self._verbs) if self._verbs else machine)
 
+    def _take_fingerprint(self) -> Hashable:
+        return inventory.fingerprint(self._root, self._driver_root), self.gpus.is_paused()
+
     def _glance(self, devices: tuple[RdmaDevice, ...]) -> tuple[Hashable, tuple[RdmaDevice, ...]]:
-        return inventory.fingerprint(self._root), rdma.refresh_ports(self._root, devices)
+        return self._take_fingerprint(), rdma.refresh_ports(self._root, devices)
 
     def _set(self, machine: Machine) -> None:
         if machine == self.machine:
@@ -163,11 +158,3 @@ class Monitor:
             yield
         finally:
             loop.remove_reader(monitor.fileno())
-
-
-def _with_last_mig_modes(gpus: tuple[Gpu, ...], earlier: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
-    """A failure of NVML must not make a GPU in MIG mode look whole."""
-    modes = {gpu.uuid: gpu.mig_enabled for gpu in earlier}
-    return tuple(
-        replace(gpu, mig_enabled=modes.get(gpu.uuid)) if gpu.mig_enabled is None else gpu for gpu in gpus
-    )

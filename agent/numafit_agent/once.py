@@ -6,17 +6,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from numafit.errors import InputError, NumafitError
 from numafit.kube.client import ApiError, Client
 from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
 from numafit.nrt import codec, schema
-from numafit_agent import paths
+from numafit_agent import gpu_follower, gpu_health, paths
 from numafit_agent.config import Config, node_name
 from numafit_agent.exporter import publisher, state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS
 from numafit_agent.exporter.reader import Reader
-from numafit_agent.hardware import inventory, nvml, recall
+from numafit_agent.hardware import driver, inventory, nvml, recall
+from numafit_agent.hardware.tree import Tree
 from numafit_agent.kubelet import podresources
 from numafit_agent.objects import Node, Pod
 from numafit_deviceplugins import pools, sockets
@@ -32,8 +35,7 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
     name = node_name(config)
     kubelet = podresources.Client(Path(config.kubelet.root_dir))
     kubelet.incarnation()
-    found = nvml.enrich(inventory.read_machine(Path(config.root)))
-    machine = recall.complete(found, recall.stored(paths.of(config)).value)
+    machine = _machine(config)
     async with (
         Client(Path(config.kubeconfig) if config.kubeconfig else None) as api,
         contextlib.aclosing(kubelet),
@@ -58,6 +60,16 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
         if write and node:
             await publisher.Publisher(api, name).publish(node, topology)
     return publisher.manifest(name, node, topology, {})
+
+
+def _machine(config: Config) -> Machine:
+    """With what a running agent remembers, so that a GPU that it has marked stays so."""
+    root, folders = Path(config.root), paths.of(config)
+    found = inventory.read_machine(root, config.gpu.driver_root)
+    known, health = gpu_follower.stored(folders)
+    found = nvml.enrich(found, root, driver.library(Tree(root), config.gpu.driver_root), known.value)
+    found = replace(found, gpus=tuple(gpu_health.marked(gpu, health.value) for gpu in found.gpus))
+    return recall.complete(found, recall.stored(folders).value)
 
 
 async def _settled(

@@ -36,7 +36,8 @@ def command(
     config = agent_config.load(config_file)
     root = root or Path(config.root)
     _check_root(root)
-    machine = nvml.enrich(inventory.read_machine(root))
+    driver_root = config.gpu.driver_root
+    machine = nvml.enrich(inventory.read_machine(root, driver_root), root, _library(root, driver_root))
     devices = None
     if config_file:
         memory = recall.stored(paths.of(replace(config, root=str(root))))
@@ -53,6 +54,15 @@ def command(
         f"{config_file}: {name}: {each.error}" for name, each in (devices or {}).items() if each.error
     ]:
         raise InputError("\n".join(errors))
+
+
+def _library(root: Path, driver_root: str) -> str | None:
+    """Only from a root that shows the running kernel: loading a capture's library would run its code."""
+    from numafit_agent.hardware import driver
+    from numafit_agent.hardware.tree import Tree
+
+    ours, theirs = (Tree(each).read("proc/sys/kernel/random/boot_id", str) for each in (Path("/"), root))
+    return driver.library(Tree(root), driver_root) if ours and ours == theirs else None
 
 
 def _check_root(root: Path) -> None:

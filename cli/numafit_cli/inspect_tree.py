@@ -24,7 +24,11 @@ def overview(machine: Machine) -> Tree:
     )
     tree = Tree(_text(_join(counts), "bold"))
     if machine.gpus:
-        tree.add(_text(f"GPU control files: {' '.join(machine.gpu_control_files) or 'none'}"))
+        under = "" if machine.gpu_dev_root == "/" else f" (under {machine.gpu_dev_root})"
+        tree.add(_text(f"GPU control files: {' '.join(machine.gpu_control_files) or 'none'}{under}"))
+    if machine.gpu_driver:
+        cuda = machine.cuda and f"CUDA {machine.cuda[0]}.{machine.cuda[1]}"
+        tree.add(_text(f"NVIDIA driver: {_join((machine.gpu_driver, cuda))}"))
     if machine.rdma:
         tree.add(_text(f"RDMA connection manager: {machine.rdma_cm or 'none'}"))
     return tree
@@ -82,7 +86,7 @@ def _add_cpus(tree: Tree, ids: Sequence[int], cpus: Sequence[Cpu]) -> None:
 
 def _devices(machine: Machine) -> Iterator[tuple[PciFunction | None, Tree]]:
     for index, gpu in enumerate(machine.gpus):
-        yield gpu.pci, _gpu(index, gpu)
+        yield gpu.pci, _gpu(index, gpu, machine.gpus)
     for device in machine.rdma:
         yield device.pci, _rdma(device)
     # An HCA whose RDMA driver is not loaded is the usual reason for an empty list.
@@ -104,18 +108,26 @@ def _add_devices(tree: Tree, devices: Iterable[tuple[PciFunction | None, Tree]])
         branches[above].children.append(device)
 
 
-def _gpu(index: int, gpu: Gpu) -> Tree:
+def _gpu(index: int, gpu: Gpu, gpus: Sequence[Gpu]) -> Tree:
     facts = _join((gpu.model or "unknown model", _size(gpu.memory_bytes) if gpu.memory_bytes else None))
     tree = Tree(Text.assemble((f"GPU{index}", "bold cyan"), _text(f"  {gpu.pci.address}  {facts}")))
     details = (
         None if gpu.minor is None else f"/dev/nvidia{gpu.minor}",
         gpu.uuid,
+        gpu.compute_capability and "compute capability {}.{}".format(*gpu.compute_capability),
         "MIG on" if gpu.mig_enabled else None,
         _virtual_function(gpu.pci),
         None if gpu.pci.driver == "nvidia" else _driver(gpu.pci),
     )
     if any(details):
         tree.add(_text(_join(details)))
+    ends = {f"GPU{number}": gpu.nvlinks.get(other.pci.address) for number, other in enumerate(gpus)}
+    ends["NVSwitches"] = gpu.nvswitch_links
+    if links := _join(f"{count} to {end}" for end, count in ends.items() if count):
+        tree.add(_text(f"NVLinks: {links}"))
+    for each in gpu.mig_instances:
+        ids = f"GI {each.gpu_instance}, CI {each.compute_instance}"
+        tree.add(_text(f"MIG {each.profile}  {each.uuid}, {ids}, {' '.join(each.files) or 'files unknown'}"))
     return tree
 
 

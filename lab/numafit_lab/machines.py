@@ -39,6 +39,8 @@ class Gpu(Struct, frozen=True):
     minor: int
     model: str = "NVIDIA H100 80GB HBM3"
     memory_bytes: int = 80 * GIB
+    compute_capability: tuple[int, int] = (9, 0)
+    nvswitch_links: int = 0
 
 
 class Hca(Struct, frozen=True):
@@ -182,7 +184,7 @@ def _reference() -> Machine:
     pairs = [_pair(0, bus, numa=index // 4) for index, bus in enumerate(buses)]
     return Machine(
         numa_nodes(2, cores=16),
-        gpus=tuple(Gpu(gpu, minor=index) for index, (gpu, _) in enumerate(pairs)),
+        gpus=tuple(Gpu(gpu, minor=index, nvswitch_links=18) for index, (gpu, _) in enumerate(pairs)),
         hcas=tuple(Hca(f"mlx5_{i}", hca, f"ibp{buses[i] + 4}s0") for i, (_, hca) in enumerate(pairs)),
     )
 
@@ -192,7 +194,7 @@ def _ndv5() -> Machine:
     pairs = [_pair(domain, 0, numa=index // 4) for index, domain in enumerate(domains)]
     return Machine(
         numa_nodes(2, cores=48, threads=1, memory_bytes=950 * GIB),
-        gpus=tuple(Gpu(gpu, minor=index) for index, (gpu, _) in enumerate(pairs)),
+        gpus=tuple(Gpu(gpu, minor=index, nvswitch_links=18) for index, (gpu, _) in enumerate(pairs)),
         hcas=tuple(Hca(f"mlx5_ib{index}", hca, f"ib{index}") for index, (_, hca) in enumerate(pairs)),
     )
 
@@ -226,7 +228,9 @@ def _dgx_a100() -> Machine:
     minors = (2, 3, 0, 1, 6, 7, 4, 5)
     return Machine(
         numa,
-        gpus=tuple(Gpu(pci, minors[i], "NVIDIA A100-SXM4-40GB", 40 * GIB) for i, pci in enumerate(gpus)),
+        gpus=tuple(
+            Gpu(pci, minors[i], "NVIDIA A100-SXM4-40GB", 40 * GIB, (8, 0), 12) for i, pci in enumerate(gpus)
+        ),
         hcas=tuple(hca(index, pci) for index, pci in enumerate(sorted(hcas, key=lambda pci: pci.address))),
         l3=tuple(tuple(sorted(sum(cores[first : first + 4], ()))) for first in range(0, len(cores), 4)),
     )
@@ -241,7 +245,7 @@ def _p5() -> Machine:
             path = (*_switch(0, bus), _address(0, bus + 2, 1, port))
             pci = replace(kind, address=_address(0, bus + 11 + port), numa=index // 4, path=path)
             if kind is _H100:
-                gpus.append(Gpu(pci, minor=index))
+                gpus.append(Gpu(pci, minor=index, nvswitch_links=18))
             else:
                 hcas.append(Hca(f"rdmap{bus + 11 + port}s0", pci, None, "Unknown", "100 Gb/sec (4X EDR)"))
     return Machine(numa_nodes(2, cores=48, threads=1, memory_bytes=1000 * GIB), tuple(gpus), tuple(hcas))

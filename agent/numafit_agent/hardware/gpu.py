@@ -10,7 +10,6 @@ from numafit_agent.hardware.tree import SourceAbsentError, Tree
 
 DIRECTORY = "proc/driver/nvidia/gpus"
 
-_CONTROL_FILES = ("dev/nvidia-modeset", "dev/nvidia-uvm", "dev/nvidia-uvm-tools", "dev/nvidiactl")
 _NVIDIA = "10de"
 # VGA and 3D controllers. The vendor also makes audio functions (0403) and NVSwitches (0680).
 _GPU_CLASSES = ("0300", "0302")
@@ -28,10 +27,6 @@ def read(tree: Tree, functions: Functions, scanned: tuple[PciFunction, ...]) -> 
         _gpu(tree, functions.get(address), entries.get(address))
         for address in sorted(addresses, key=pci.address_order)
     )
-
-
-def control_files(tree: Tree) -> tuple[str, ...]:
-    return tuple(f"/{path}" for path in _CONTROL_FILES if tree.exists(path))
 
 
 def _is_gpu(function: PciFunction) -> bool:

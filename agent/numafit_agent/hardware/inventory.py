@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from numafit.machine import Machine, Source
-from numafit_agent.hardware import cpu, formats, gpu, numa, pci, rdma
+from numafit_agent.hardware import cpu, driver, formats, gpu, numa, pci, rdma
 from numafit_agent.hardware.tree import SourceAbsentError, SourceFailedError, Tree
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _WATCHED_DIRECTORIES = (rdma.CLASS, rdma.VERBS_CLASS, rdma.MAD_CLASS, gpu.DIRECTORY)
 
 
-def read_machine(root: Path) -> Machine:
+def read_machine(root: Path, driver_root: str = "/") -> Machine:
     """What the `sys/`, `proc/` and `dev/` under `root` show. Faults go into `sources`; none is raised."""
     tree = Tree(root)
     cpus, cpu_source = _attempt(tree, "cpu", lambda: cpu.read(tree))
@@ -26,6 +26,7 @@ def read_machine(root: Path) -> Machine:
     gpus, gpu_source = _attempt(tree, "gpu", lambda: gpu.read(tree, functions, scanned))
     # Emulated NUMA lists a CPU in several nodes; the lowest wins.
     node_of_cpu = {number: node.id for node in reversed(nodes) for number in node.cpus}
+    dev_root, control_files = driver.control_files(tree, driver_root)
     return Machine(
         numa=nodes,
         cpus=tuple(replace(each, numa=node_of_cpu.get(each.id)) for each in cpus),
@@ -34,19 +35,21 @@ def read_machine(root: Path) -> Machine:
         gpus=gpus,
         rdma_cm=rdma.connection_manager(tree),
         rdma_netns=rdma.netns_mode(tree),
-        gpu_control_files=gpu.control_files(tree),
+        gpu_control_files=control_files,
+        gpu_dev_root=dev_root,
+        gpu_driver=driver.version(tree),
         sources=(cpu_source, numa_source, pci_source, rdma_source, gpu_source),
     )
 
 
-def fingerprint(root: Path) -> Hashable:
+def fingerprint(root: Path, driver_root: str = "/") -> Hashable:
     """A value, cheap enough to poll, that changes when devices, their files or CPUs come or go."""
     tree = Tree(root)
     return (
         tuple(tree.identities(directory) for directory in _WATCHED_DIRECTORIES),
         rdma.connection_manager(tree),
         rdma.netns_mode(tree),
-        gpu.control_files(tree),
+        driver.fingerprint(tree, driver_root),
         tree.read(f"{cpu.DIRECTORY}/online", str),
     )
 

@@ -1,137 +1,166 @@
 """What only NVIDIA's management library knows about the GPUs that sysfs has already shown."""
 
-import threading
-import time
-from collections.abc import Callable
-from typing import Any, Literal
+import contextlib
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from numafit import pci
-from numafit.machine import Gpu, Machine, PciFunction, Source
-from numafit_agent.hardware import formats
+from numafit.machine import Gpu, Machine, Source
+from numafit_agent.hardware import driver, formats, survey
+from numafit_agent.hardware.survey import Facts, Order, Survey
+from numafit_agent.hardware.tree import Tree
 
 SOURCE = "nvml"
+NOT_ASKED = Survey(absence="not asked, as there are no GPUs")
 
-# The library belongs to the process, and so does a call that is stuck in it: no thread can be cancelled.
-_in_use = threading.Lock()
-_overdue = threading.Event()
-
-
-def enrich(machine: Machine, *, timeout_seconds: float = 5.0) -> Machine:
-    """The machine with NVML's facts on its GPUs, and an `nvml` source. Blocks for at most the timeout."""
-    if not machine.gpus:
-        return _with_source(machine, "absent", "not asked, as there are no GPUs")
-    deadline = time.monotonic() + timeout_seconds
-    if not _in_use.acquire(timeout=0 if _overdue.is_set() else timeout_seconds):
-        return _with_source(machine, "failed", "an earlier NVML call has still not returned")
-    _overdue.clear()
-    query = _Query()
-    threading.Thread(target=query.run, name=SOURCE, daemon=True).start()
-    finished = query.finished.wait(deadline - time.monotonic())
-    # Copies, because a thread that is late goes on writing.
-    seen, problems = dict(query.gpus), list(query.problems)
-    if not finished:
-        _overdue.set()
-        problems.insert(0, f"NVML did not answer within {timeout_seconds:g} s")
-    elif query.absence is not None:
-        return _with_source(machine, "absent", query.absence)
-
-    gpus, matched = [], 0
-    for gpu in machine.gpus:
-        found = seen.get(gpu.pci.address)
-        if found is not None and gpu.uuid is not None and found.uuid != gpu.uuid:
-            problems.append(f"{gpu.pci.address} has another UUID in NVML, so the tree is another machine's")
-            found = None
-        elif found is None and finished and query.listed:
-            problems.append(f"NVML does not report {gpu.pci.address}")
-        matched += found is not None
-        gpus.append(gpu if found is None else _merge(gpu, found))
-    status: Literal["ok", "partial", "failed"] = "ok" if not problems else "partial" if matched else "failed"
-    return _with_source(replace(machine, gpus=tuple(gpus)), status, formats.summary(problems))
+_PLAIN_FACTS = ("uuid", "minor", "model", "memory_bytes", "compute_capability")
+_NVSWITCH = ("10de", "0680")
 
 
-def _with_source(
-    machine: Machine, status: Literal["ok", "absent", "partial", "failed"], detail: str
+class Known(Struct, frozen=True):
+    """The latest answer to each question, so that a passing failure takes nothing away."""
+
+    gpus: Mapping[str, Facts] = {}
+    driver: str | None = None
+    cuda: tuple[int, int] | None = None
+
+
+def enrich(
+    machine: Machine,
+    root: Path,
+    library: str | None = None,
+    known: Known | None = None,
+    *,
+    timeout: float = 20.0,
 ) -> Machine:
-    others = (source for source in machine.sources if source.name != SOURCE)
-    return replace(machine, sources=(*others, Source(SOURCE, status, detail)))
+    """The machine with NVML's facts on its GPUs, and an `nvml` source. Gives up after the timeout."""
+    latest = ask(Order(addresses(machine), library, patience=timeout / 2), timeout)
+    return merge(machine, learn(known or Known(), latest, machine, Tree(root)), latest)
 
 
-def _merge(gpu: Gpu, found: Gpu) -> Gpu:
-    facts = {name: getattr(found, name) for name in ("uuid", "minor", "model", "memory_bytes", "mig_enabled")}
-    return replace(gpu, **{name: value for name, value in facts.items() if value is not None})
+def addresses(machine: Machine) -> tuple[str, ...]:
+    return tuple(gpu.pci.address for gpu in machine.gpus)
 
 
-class _Query:
-    """One visit to the library. Results appear GPU by GPU, so that a hang keeps those before it."""
-
-    def __init__(self) -> None:
-        self.gpus: dict[str, Gpu] = {}
-        self.problems: list[str] = []
-        self.absence: str | None = None
-        self.listed = False
-        self.finished = threading.Event()
-
-    def run(self) -> None:
-        try:
-            import pynvml
-
-            self._visit(pynvml)
-        except (
-            Exception
-        ) as error:  # Besides its own errors, pynvml lets those of ctypes and decoding through.
-            self.problems.append(f"NVML failed: {error}")
-        finally:
-            _in_use.release()
-            self.finished.set()
-
-    def _visit(self, nvml: Any) -> None:
-        try:
-            nvml.nvmlInit()
-        except nvml.NVMLError_LibraryNotFound:
-            self.absence = "libnvidia-ml.so.1 is not on the library path"
-            return
-        except nvml.NVMLError_DriverNotLoaded:
-            self.absence = "the NVIDIA driver is not loaded"
-            return
-        try:
-            for index in range(nvml.nvmlDeviceGetCount()):
-                try:
-                    self._read_gpu(nvml, index)
-                except (nvml.NVMLError, ValueError) as error:
-                    self.problems.append(f"NVML's GPU {index}: {error}")
-            self.listed = True
-        finally:
-            nvml.nvmlShutdown()
-
-    def _read_gpu(self, nvml: Any, index: int) -> None:
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        bus_id = nvml.nvmlDeviceGetPciInfo(handle).busId
-        address = pci.parse_address(bus_id)
-        if address is None:
-            raise ValueError(f"{bus_id!r} is not a PCI address")
-
-        def ask(question: Callable[[Any], Any]) -> Any:
-            try:
-                return question(handle)
-            except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound):
-                return None
-            except (nvml.NVMLError, ValueError) as error:
-                self.problems.append(f"{address}: {error}")
-                return None
-
-        # Without its UUID, a GPU cannot be told from another machine's at the same address.
-        uuid = ask(nvml.nvmlDeviceGetUUID)
-        if not uuid:
-            return
-        memory, mig_modes = ask(nvml.nvmlDeviceGetMemoryInfo), ask(nvml.nvmlDeviceGetMigMode)
-        self.gpus[address] = Gpu(
-            pci=PciFunction(address),
-            uuid=uuid,
-            minor=ask(nvml.nvmlDeviceGetMinorNumber),
-            model=ask(nvml.nvmlDeviceGetName),
-            memory_bytes=memory.total if memory else None,
-            # The current mode; the pending one takes effect only after a reset.
-            mig_enabled=mig_modes[0] == nvml.NVML_DEVICE_MIG_ENABLE if mig_modes else None,
+def ask(order: Order, timeout: float) -> Survey:
+    if not order.addresses:
+        return NOT_ASKED
+    # Not its own stdin pipe, which `communicate` would close, and so end it.
+    theirs, ours = os.pipe()
+    try:
+        helper = subprocess.Popen(
+            order.command, stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         )
+        try:
+            output, _ = helper.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            helper.kill()
+            # A call that is stuck in the kernel outlasts even that.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                helper.communicate(timeout=1)
+            return survey.unanswered(timeout)
+    except OSError as error:
+        return survey.failed(f"cannot start the NVML helper: {error}")
+    finally:
+        os.close(theirs)
+        os.close(ours)
+    surveys = (each for each in map(survey.decode, output.splitlines()) if isinstance(each, Survey))
+    return next(surveys, survey.failed(f"the NVML helper ended with status {helper.returncode}"))
+
+
+def learn(known: Known, latest: Survey, machine: Machine, tree: Tree) -> Known:
+    gpus = dict(known.gpus)
+    for gpu in machine.gpus:
+        if facts := _facts_of(gpu, latest):
+            gpus[gpu.pci.address] = _updated(gpus.get(gpu.pci.address), facts)
+    return Known(_with_files(gpus, tree), latest.driver or known.driver, latest.cuda or known.cuda)
+
+
+def _facts_of(gpu: Gpu, latest: Survey) -> Facts | None:
+    """Without its UUID, a GPU cannot be told from another machine's at the same address."""
+    reading = latest.gpus.get(gpu.pci.address)
+    return (
+        reading.facts if reading and reading.facts.uuid and gpu.uuid in (None, reading.facts.uuid) else None
+    )
+
+
+def _updated(old: Facts | None, new: Facts) -> Facts:
+    if old is None or old.uuid != new.uuid:
+        return new
+    if new.mig and new.mig.instances is None and old.mig and old.mig.enabled:
+        new = replace(new, mig=old.mig)
+    return replace(old, **{name: value for name, value in asdict(new).items() if value is not None})
+
+
+def _with_files(gpus: Mapping[str, Facts], tree: Tree) -> dict[str, Facts]:
+    minors = driver.capability_minors(tree) if any(f.mig and f.mig.instances for f in gpus.values()) else {}
+    complete = dict(gpus)
+    for address, facts in gpus.items():
+        if facts.mig and facts.mig.instances:
+            instances = tuple(
+                replace(each, files=driver.capability_files(minors, facts.minor, each))
+                for each in facts.mig.instances
+            )
+            complete[address] = replace(facts, mig=replace(facts.mig, instances=instances))
+    return complete
+
+
+def merge(machine: Machine, known: Known, latest: Survey) -> Machine:
+    def current(gpu: Gpu) -> Gpu:
+        facts = known.gpus.get(gpu.pci.address)
+        if facts is None:
+            return gpu
+        # With no UUID in the tree, what we remember holds only while the driver has the GPU.
+        held = gpu.pci.address in latest.gpus or (gpu.pci.driver == "nvidia" and not latest.absence)
+        bound = held and gpu.pci.driver in (None, "nvidia")
+        return _with_facts(gpu, facts, machine) if gpu.uuid == facts.uuid or (not gpu.uuid and bound) else gpu
+
+    gpus = tuple(map(current, machine.gpus))
+    others = (source for source in machine.sources if source.name != SOURCE)
+    machine = replace(machine, sources=(*others, _source(machine, latest)))
+    if gpus == machine.gpus:
+        return machine
+    return replace(machine, gpus=gpus, gpu_driver=machine.gpu_driver or known.driver, cuda=known.cuda)
+
+
+def _with_facts(gpu: Gpu, facts: Facts, machine: Machine) -> Gpu:
+    ends = Counter(pci.parse_address(end) or end for end in facts.links or ())
+    # Old drivers do not say what kind of device a link leads to.
+    switches = (f.address for f in machine.pci if (f.vendor, (f.pci_class or "")[:4]) == _NVSWITCH)
+    return replace(
+        gpu,
+        **{name: value for name in _PLAIN_FACTS if (value := getattr(facts, name)) is not None},
+        mig_enabled=facts.mig.enabled if facts.mig else None,
+        mig_instances=(facts.mig.instances or ()) if facts.mig else (),
+        nvlinks={address: ends[address] for address in addresses(machine) if address in ends},
+        nvswitch_links=sum(ends[end] for end in ("switch", *switches)) if ends else 0,
+    )
+
+
+def _source(machine: Machine, latest: Survey) -> Source:
+    if latest.absence and not latest.problems:
+        return Source(SOURCE, "absent", latest.absence)
+    problems = [*latest.problems, *(text for gpu in machine.gpus for text in _problems(gpu, latest))]
+    matched = any(_facts_of(gpu, latest) for gpu in machine.gpus)
+    return Source(
+        SOURCE, "ok" if not problems else "partial" if matched else "failed", formats.summary(problems)
+    )
+
+
+def _problems(gpu: Gpu, latest: Survey) -> Iterator[str]:
+    address = gpu.pci.address
+    if (reading := latest.gpus.get(address)) is None:
+        return
+    facts = reading.facts
+    if reading.stuck:
+        yield f"{address}: NVML does not answer"
+    elif gpu.uuid and facts.uuid and gpu.uuid != facts.uuid:
+        yield f"{address} has another UUID in NVML, so the tree is another machine's"
+    texts = (*(error.text for error in reading.errors), reading.deafness, facts.mig and facts.mig.problem)
+    yield from (f"{address}: {text}" for text in texts if text)

@@ -1,16 +1,19 @@
-"""The real pynvml over the lab's stand-in library. A process loads that once, so each test starts its own."""
+"""The real pynvml over the lab's stand-in library, in the helper process."""
 
 import json
-import os
-import subprocess
-import sys
+import shutil
+from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
+from msgspec.structs import replace
 
-from numafit.machine import Machine, Source
-from numafit_agent.hardware.inventory import read_machine
-from numafit_agent.hardware.nvml import enrich
+from numafit.machine import Machine, MigInstance, Source
+from numafit_agent.hardware import driver, nvml
+from numafit_agent.hardware.inventory import fingerprint, read_machine
+from numafit_agent.hardware.survey import Order
+from numafit_agent.hardware.tree import Tree
 from numafit_lab import nvml as stand_in
 from numafit_lab.machines import MACHINES, numa_nodes
 from numafit_lab.sysfs import write_tree
@@ -21,119 +24,169 @@ LAYOUT = msgspec.structs.replace(
 )
 ADDRESSES = [gpu.pci.address for gpu in LAYOUT.gpus]
 MEMORY = LAYOUT.gpus[0].memory_bytes
-PRELUDE = """
-import json, pathlib, sys, threading, msgspec
-from numafit_agent.hardware.inventory import read_machine
-from numafit_agent.hardware.nvml import enrich
-from numafit_lab import nvml as stand_in
-root = pathlib.Path(sys.argv[1])
-machine = read_machine(root)
-def report(value): print(msgspec.json.encode(value).decode())
-"""
 
 
 @pytest.fixture
-def root(tmp_path):
-    write_tree(LAYOUT, tmp_path / "host", "n0")
-    return tmp_path / "host"
-
-
-@pytest.fixture
-def run(root):
-    environment = stand_in.environment(root)
-    if not environment:
+def root(tmp_path, monkeypatch):
+    root = tmp_path / "host"
+    write_tree(LAYOUT, root, "n0")
+    if not (environment := stand_in.environment(root)):
         pytest.skip("the stand-in libnvidia-ml needs a C compiler")
-
-    def run(program="report(enrich(machine, timeout_seconds=60))", *, tree=root, result=Machine):
-        command = [sys.executable, "-c", PRELUDE + program, str(tree)]
-        return msgspec.json.decode(
-            subprocess.check_output(command, env=os.environ | environment), type=result
-        )
-
-    return run
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return root
 
 
-def test_nvml_is_not_asked_when_there_are_no_gpus():
-    once = enrich(Machine())
+def read(tree, library=None, known=None, timeout=120):
+    return nvml.enrich(read_machine(tree), tree, library, known, timeout=timeout)
+
+
+def test_nvml_is_not_asked_when_there_are_no_gpus(tmp_path):
+    once = nvml.enrich(Machine(), tmp_path)
     assert once.sources == (Source("nvml", "absent", "not asked, as there are no GPUs"),)
-    assert enrich(once) == once
+    assert nvml.enrich(once, tmp_path) == once
 
 
-def test_a_missing_library_is_absent(run, root):
-    machine = run(
-        "import pynvml\n"
-        "def missing(name): raise OSError(name)\n"
-        "pynvml.CDLL = missing\n"
-        "report(enrich(machine, timeout_seconds=60))"
-    )
-    assert machine.sources[-1] == Source("nvml", "absent", "libnvidia-ml.so.1 is not on the library path")
-    assert machine.gpus == read_machine(root).gpus
-
-
-def test_healthy_gpus_get_every_fact_by_address(run, root, tmp_path):
+def test_healthy_gpus_get_every_fact_by_address(root, tmp_path):
     write_tree(LAYOUT, tmp_path / "bare", "n0")
     Sysfs(tmp_path / "bare").remove("proc")
-    machine = run(tree=tmp_path / "bare")
-    assert machine.sources[-1] == Source("nvml", "ok")
-    from_proc = read_machine(root).gpus
-    assert list(machine.gpus) == [
-        msgspec.structs.replace(gpu, memory_bytes=MEMORY, mig_enabled=False) for gpu in from_proc
-    ]
+    machine = read(tmp_path / "bare")
+    assert (machine.sources[-1], machine.gpu_driver, machine.cuda) == (
+        Source("nvml", "ok"),
+        "580.95.05",
+        (13, 0),
+    )
+    facts = {"memory_bytes": MEMORY, "mig_enabled": False, "compute_capability": (9, 0), "nvswitch_links": 18}
+    assert list(machine.gpus) == [replace(gpu, **facts) for gpu in read_machine(root).gpus]
 
 
-def test_the_command_shows_memory_and_mig_mode(run, root, inspect):
-    stand_in.set_mig(root, ADDRESSES[1])
-    gpus = json.loads(inspect(root, "-o", "json", **stand_in.environment(root)).stdout)["gpus"]
-    assert [gpus[address]["mig_enabled"] for address in ADDRESSES] == [False, True, False]
-    text = inspect(root, **stand_in.environment(root)).stdout
+def test_mig_instances_have_their_resource_names_and_files(root):
+    before = fingerprint(root)
+    uuids = stand_in.set_mig(root, ADDRESSES[1], profiles=("3g.40gb", "1g.10gb+me", "1c.2g.20gb"))
+    assert fingerprint(root) != before
+    first, *others = read(root).gpus[1].mig_instances
+    files = ("/dev/nvidia-caps/nvidia-cap147", "/dev/nvidia-caps/nvidia-cap148")
+    assert first == MigInstance(uuids[0], "3g.40gb", 1, 0, 40704 << 20, files)
+    assert [each.profile for each in others] == ["1g.10gb.me", "1c.2g.20gb"]
+    Sysfs(root).remove("proc/driver/nvidia-caps")
+    assert read(root).gpus[1].mig_instances[0].files == ()
+
+
+def test_a_profile_that_the_name_does_not_give_is_worked_out(root):
+    stand_in.set_mig(root, ADDRESSES[0], profiles=("1g.10gb?", "2c.3g.40gb?"))
+    assert [each.profile for each in read(root).gpus[0].mig_instances] == ["1g.10gb", "2c.3g.40gb"]
+
+
+def test_the_command_shows_memory_links_and_instances(root, inspect):
+    (uuid,) = stand_in.set_mig(root, ADDRESSES[1], profiles=("7g.80gb",))
+    stand_in.set_nvlinks(root, {(ADDRESSES[0], ADDRESSES[2]): 12})
+    printed = json.loads(inspect(root, "-o", "json").stdout)
+    gpus = [printed["gpus"][address] for address in ADDRESSES]
+    assert [gpu["mig_enabled"] for gpu in gpus] == [False, True, False]
+    assert [gpu["nvlinks"] for gpu in gpus] == [{ADDRESSES[2]: 12}, {}, {ADDRESSES[0]: 12}]
+    assert (gpus[1]["mig_instances"][0]["uuid"], gpus[0]["nvswitch_links"], printed["cuda"]) == (
+        uuid,
+        0,
+        [13, 0],
+    )
+    text = inspect(root).stdout
     assert (text.count("HBM3, 80 GiB"), text.count("MIG on")) == (3, 1)
+    for fact in ("580.95.05, CUDA 13.0", "NVLinks: 12 to GPU2", f"MIG 7g.80gb  {uuid}", "capability 9.0"):
+        assert fact in text
 
 
-def test_a_lost_gpu_affects_only_itself(run, root):
+def test_a_lost_gpu_affects_only_itself(root):
     stand_in.set_lost(root, ADDRESSES[1])
-    machine = run()
+    machine = read(root)
     assert [gpu.memory_bytes for gpu in machine.gpus] == [MEMORY, None, MEMORY]
     assert machine.gpus[1] == read_machine(root).gpus[1]
-    assert machine.sources[-1].status == "partial"
-    assert "GPU is lost" in machine.sources[-1].detail
-    assert ADDRESSES[1] in machine.sources[-1].detail
+    assert machine.sources[-1] == Source("nvml", "partial", f"{ADDRESSES[1]}: GPU is lost")
 
 
 @pytest.mark.parametrize(
     ("code", "status", "reason"), [(9, "absent", "not loaded"), (18, "failed", "mismatch")]
 )
-def test_a_failed_start_leaves_the_gpus_as_they_were(run, root, code, status, reason):
+def test_a_failed_start_leaves_the_gpus_as_they_were(root, code, status, reason):
     stand_in.set_init_error(root, code)
-    machine = run()
+    machine = read(root)
     assert (machine.gpus, machine.sources[-1].status) == (read_machine(root).gpus, status)
     assert reason in machine.sources[-1].detail
 
 
-def test_a_hang_times_out_keeps_one_thread_and_lets_the_process_exit(run, root):
+@pytest.mark.parametrize(
+    "call", ["nvml", "nvmlDeviceGetMigMode", "nvmlDeviceGetGpuInstanceId", "nvmlDeviceGetNvLink"]
+)
+def test_a_passing_failure_takes_no_fact_away(root, call):
+    stand_in.set_mig(root, ADDRESSES[1], profiles=("1g.10gb",))
+    survey = nvml.ask(Order(tuple(ADDRESSES), None, patience=60), 120)
+    known, before = nvml.learn(nvml.Known(), survey, read_machine(root), Tree(root)), read(root)
+    stand_in.set_error(root, call)
+    after = read(root, known=known)
+    assert (after.gpus, after.cuda) == (before.gpus, before.cuda)
+    assert after.sources[-1].status != "ok"
+
+
+def test_a_gpu_whose_instances_cannot_be_listed_is_still_in_mig_mode(root):
+    stand_in.set_mig(root, ADDRESSES[1], profiles=("1g.10gb",))
+    stand_in.set_error(root, "nvmlDeviceGetGpuInstanceId", 4)
+    machine = read(root)
+    assert (machine.gpus[1].mig_enabled, machine.gpus[1].mig_instances) == (True, ())
+    assert "cannot list its MIG instances: Insufficient Permissions" in machine.sources[-1].detail
+
+
+def test_a_hang_times_out_and_leaves_no_process(root):
     stand_in.set_hang(root, "nvml")
-    machines, threads = run(
-        "report([[enrich(machine, timeout_seconds=0.2) for _ in range(4)], threading.active_count()])",
-        result=tuple[list[Machine], int],
-    )
-    first, *later = (machine.sources[-1] for machine in machines)
-    assert first == Source("nvml", "failed", "NVML did not answer within 0.2 s")
-    assert set(later) == {Source("nvml", "failed", "an earlier NVML call has still not returned")}
-    assert (threads, machines[0].gpus) == (2, read_machine(root).gpus)
+    before = set(psutil.Process().children())
+    machine = read(root, timeout=0.3)
+    assert machine.sources[-1] == Source("nvml", "failed", "NVML did not answer within 0.3 s")
+    assert (machine.gpus, set(psutil.Process().children()) - before) == (read_machine(root).gpus, set())
 
 
-def test_nvml_is_used_again_once_the_hung_call_returns(run, root):
-    stand_in.set_hang(root, "nvmlDeviceGetUUID")
-    machine = run(
-        "late = enrich(machine, timeout_seconds=0.2)\n"
-        "stand_in.set_hang(root, None)\n"
-        "[thread.join() for thread in threading.enumerate() if thread.daemon]\n"
-        "report(enrich(late, timeout_seconds=60))"
-    )
-    assert [source for source in machine.sources if source.name == "nvml"] == [Source("nvml", "ok")]
+def test_a_gpu_that_hangs_hides_no_other(root):
+    stand_in.set_hang(root, "nvml", ADDRESSES[0])
+    survey = nvml.ask(Order(tuple(ADDRESSES), None, patience=1), 120)
+    assert [reading.stuck for reading in survey.gpus.values()] == [True, False, False]
 
 
-def test_another_machines_capture_is_neither_added_to_nor_overwritten(run, tmp_path):
-    write_tree(msgspec.structs.replace(LAYOUT, gpus=LAYOUT.gpus[:1]), tmp_path / "capture", "other")
-    machine = run(tree=tmp_path / "capture")
-    assert machine.gpus == read_machine(tmp_path / "capture").gpus
+def test_another_machines_capture_is_neither_added_to_nor_overwritten(root, tmp_path):
+    write_tree(replace(LAYOUT, gpus=LAYOUT.gpus[:1]), tmp_path / "capture", "other")
+    machine = read(tmp_path / "capture")
+    assert (machine.gpus, machine.cuda) == (read_machine(tmp_path / "capture").gpus, None)
     assert "another UUID" in machine.sources[-1].detail
+
+
+def install(folder):
+    """As a driver container has it: the link is absolute, and means that container's root."""
+    (folder / "usr/lib64").mkdir(parents=True)
+    shutil.copy(stand_in.library_folder() / "libnvidia-ml.so.1", folder / "usr/lib64/libnvidia-ml.so.580")
+    (folder / "usr/lib64/libnvidia-ml.so.1").symlink_to("/usr/lib64/libnvidia-ml.so.580")
+
+
+def test_the_library_and_the_control_files_are_found_in_the_driver_root(root, monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH")
+    place = "/run/nvidia/driver"
+    before = fingerprint(root, place)
+    assert read_machine(root, place).gpu_dev_root == "/"
+    install(root / place[1:])
+    assert fingerprint(root, place) != before
+    assert read(root, driver.library(Tree(root), place)).sources[-1] == Source("nvml", "ok")
+    shutil.move(root / "dev", root / place[1:] / "dev")
+    machine = read_machine(root, place + "/")
+    assert (machine.gpu_dev_root, machine.gpu_control_files[-1]) == (place, "/dev/nvidiactl")
+
+
+def test_a_library_that_does_not_load_is_named_and_the_loaders_is_used(root):
+    (root / "broken.so").write_text("")
+    machine = read(root, str(root / "broken.so"))
+    assert (machine.gpus[0].memory_bytes, machine.sources[-1].status) == (MEMORY, "partial")
+    assert "broken.so" in machine.sources[-1].detail
+
+
+def test_the_command_loads_no_library_from_a_capture(root, inspect, monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH")
+    install(root)
+    assert json.loads(inspect(root, "-o", "json").stdout)["sources"]["nvml"]["status"] != "ok"
+    boot_id = "proc/sys/kernel/random/boot_id"
+    (root / boot_id).parent.mkdir(parents=True, exist_ok=True)
+    (root / boot_id).write_text(Path("/", boot_id).read_text())
+    assert json.loads(inspect(root, "-o", "json").stdout)["sources"]["nvml"]["status"] == "ok"

@@ -1,0 +1,199 @@
+"""Keeps the NVML helper running, and what it has said of the GPUs and their health."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+from collections import Counter
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from numafit.machine import Machine
+from numafit_agent import gpu_health
+from numafit_agent.gpu_health import Health
+from numafit_agent.hardware import driver, nvml, survey
+from numafit_agent.hardware import gpu as gpu_files
+from numafit_agent.hardware.survey import Event, Order, Survey
+from numafit_agent.hardware.tree import Tree
+from numafit_agent.paths import Paths
+from numafit_agent.store import Stored
+from numafit_deviceplugins.config import GpuConfig
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 6.0
+# Without persistence mode, the library's start brings every GPU up, which takes seconds for each.
+_HUNG_SECONDS = 90.0
+_FIRST_RETRY_SECONDS = 1.0
+# Starting a helper costs as much as hundreds of probes, so it is done at most this many probes apart.
+_PROBES_PER_START = 10
+_LONGEST_LINE = 1 << 20
+
+
+def stored(paths: Paths) -> tuple[Stored[nvml.Known], Stored[Health]]:
+    return (
+        Stored(paths.state / "gpus.json", nvml.Known, nvml.Known(), boot_id=paths.boot_id),
+        Stored(paths.state / "gpu-health.json", Health, Health(), boot_id=paths.boot_id),
+    )
+
+
+class GpuFollower:
+    """`on_change()` is called when `apply` may give another result."""
+
+    def __init__(self, root: Path, config: GpuConfig, paths: Paths, on_change: Callable[[], None]) -> None:
+        self.xids: Counter[tuple[str, int]] = Counter()
+        """By address and number, ignored ones too."""
+        self.latest: Survey | None = None
+        self.watches = config.serve != "never"
+        self._root = root
+        self._config = config
+        self._on_change = on_change
+        self._pause_file = paths.state / "release-gpus"
+        self._known, self._health = stored(paths)
+        self._found = Machine()
+        self._shown = Machine()
+        self._setting: Hashable = None
+        self._incarnation: int | None = None
+        self._helper: asyncio.subprocess.Process | None = None
+        self._wake = asyncio.Event()
+        self._patience: asyncio.TimerHandle | None = None
+
+    @property
+    def health(self) -> Health:
+        return self._health.value if self.watches else Health()
+
+    def is_paused(self) -> bool:
+        return os.path.exists(self._pause_file)
+
+    def follow(self, found: Machine) -> None:
+        """A new GPU is shown only once NVML has had its say, lest one in MIG mode be served whole."""
+        self._found = found
+        if self._patience is None:
+            late = survey.unanswered(_PATIENCE_SECONDS)
+            self._patience = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._on_survey, late)
+        if self._plan()[1] != self._setting:
+            self._kill()
+        if not (self.watches and self._helper and self._helper.stdin):
+            self._wake.set()
+        elif not self._helper.stdin.is_closing():
+            self._helper.stdin.write(b"\n")
+
+    def apply(self, machine: Machine) -> Machine:
+        if self.latest is None:
+            return replace(machine, gpus=())
+        machine = nvml.merge(replace(machine, gpus=self._shown.gpus), self._known.value, self.latest)
+        return replace(machine, gpus=tuple(gpu_health.marked(gpu, self.health) for gpu in machine.gpus))
+
+    async def run(self) -> None:
+        await self._wake.wait()
+        longest = _PROBES_PER_START * self._config.probe_seconds
+        retry = _FIRST_RETRY_SECONDS
+        clock = asyncio.get_running_loop().time
+        while True:
+            self._wake.clear()
+            order, self._setting = self._plan()
+            began, delay = clock(), None
+            if not order.addresses:
+                self._on_survey(nvml.NOT_ASKED)
+            elif self.is_paused():
+                self._on_survey(survey.failed(f"NVML is not used while {self._pause_file} exists"))
+            else:
+                await self._converse(order)
+                done = not self.watches and self.latest is not None and bool(self.latest.gpus)
+                retry = _FIRST_RETRY_SECONDS if clock() - began > longest else retry
+                delay, retry = longest if done else min(retry, longest), min(2 * retry, longest)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), delay)
+                retry = _FIRST_RETRY_SECONDS
+
+    def _plan(self) -> tuple[Order, Hashable]:
+        """The order for a helper, and all that calls for a new helper when it changes."""
+        tree = Tree(self._root)
+        self._incarnation = driver.incarnation(tree)
+        library = driver.library(tree, self._config.driver_root)
+        interval = self._config.probe_seconds if self.watches else None
+        order = Order(nvml.addresses(self._found), library, interval)
+        # The library lists the driver's GPUs only as it starts.
+        held = tuple(gpu.pci.driver for gpu in self._found.gpus), frozenset(tree.names(gpu_files.DIRECTORY))
+        return order, (order, self._incarnation, held, self.is_paused())
+
+    async def _converse(self, order: Order) -> None:
+        """Returns once the helper is gone, so that those stuck in the kernel do not pile up."""
+        pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+        try:
+            helper = await asyncio.create_subprocess_exec(
+                *order.command, stdin=pipe, stdout=pipe, stderr=nothing, limit=_LONGEST_LINE
+            )
+        except OSError as error:
+            self._on_survey(survey.failed(f"cannot start the NVML helper: {error}"))
+            return
+        self._helper = helper
+        if self._wake.is_set():
+            self.follow(self._found)
+        try:
+            assert helper.stdout
+            ended_itself = await self._listen(helper.stdout, (order.interval or 0) + _HUNG_SECONDS)
+        except asyncio.CancelledError:
+            self._kill()
+            # Reaped if it can be, since the loop is about to close.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(helper.wait(), 0.2)
+            raise
+        replaced = self._helper is None
+        if not ended_itself:
+            self._kill()
+        self._helper = None
+        status = await helper.wait()
+        if status and ended_itself and not replaced and (status < 0 or not self.latest or self.latest.gpus):
+            self._on_survey(survey.failed(f"the NVML helper ended with status {status}"))
+
+    async def _listen(self, lines: asyncio.StreamReader, timeout: float) -> bool:
+        """False if the helper is to be killed."""
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                async for line in lines:
+                    message = survey.decode(line)
+                    if isinstance(message, Event):
+                        self._on_event(message)
+                    elif message is not None:
+                        self._on_survey(message)
+                        # If no GPU answers, a fresh start of the library may help.
+                        if any(reading.facts.uuid for reading in message.gpus.values()):
+                            limit.reschedule(loop.time() + timeout)
+                    # Buffered lines come without a pause, and a storm of them must not hold Allocate up.
+                    await asyncio.sleep(0)
+        except (TimeoutError, ValueError):
+            self._on_survey(survey.unanswered(_HUNG_SECONDS))
+            return False
+        return True
+
+    def _kill(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper and helper.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(helper.pid, signal.SIGKILL)
+
+    def _on_survey(self, latest: Survey) -> None:
+        if self._patience:
+            self._patience.cancel()
+            self._patience = None
+        self.latest, self._shown = latest, self._found
+        self._known.set(nvml.learn(self._known.value, latest, self._found, Tree(self._root)))
+        if self.watches:
+            self._health.set(gpu_health.after_survey(self.health, latest, self._config, self._incarnation))
+        self._on_change()
+
+    def _on_event(self, event: Event) -> None:
+        if event.xid is not None:
+            self.xids[event.address, event.xid] += 1
+            # A faulty program can raise thousands.
+            if self.xids[event.address, event.xid] == 1:
+                log.info("Xid", extra={"device": event.address, "xid": event.xid})
+        self._health.set(gpu_health.after_event(self.health, event, self._config, self._incarnation))
+        if gpu_health.is_fatal(event.xid, self._config):
+            self._on_change()
