@@ -1,4 +1,4 @@
-"""Moves a run that has cluster tests into the lab's namespaces. Unit tests alone need no privilege."""
+"""Moves a run that needs the lab into its namespaces. Unit tests alone need no privilege."""
 
 import os
 import sys
@@ -8,22 +8,33 @@ import pytest
 
 from numafit.errors import NumafitError
 from numafit_lab import entry, isolation
+from numafit_lab.guest import disk
 
-CLUSTER_TESTS = Path(__file__).resolve().parent / "cluster"
+TESTS = Path(__file__).resolve().parent
+
+# Too slow to run unless they are named, as `make test-kernel` does.
+collect_ignore = ["kernel"]
+
+
+def selects(session: pytest.Session, folder: str) -> bool:
+    return any(item.path.resolve().is_relative_to(TESTS / folder) for item in session.items)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    needs_lab = any(item.path.resolve().is_relative_to(CLUSTER_TESTS) for item in session.items)
+    needs_guest = selects(session, "kernel")
+    needs_lab = needs_guest or selects(session, "cluster")
     if not needs_lab or config.option.collectonly or isolation.inside():
         return
     # The new process needs the real stdin, stdout and stderr back.
     if capture := config.pluginmanager.get_plugin("capturemanager"):
         capture.stop_global_capturing()
-    sys.stderr.write("\nStarting again inside the lab's namespaces, for the cluster tests.\n")
+    sys.stderr.write("\nStarting again inside the lab's namespaces.\n")
     os.chdir(config.invocation_params.dir)
     try:
+        if needs_guest:
+            disk.locate(config.rootpath / "requirements/runtime.txt")
         entry.execute([sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)])
     except NumafitError as error:
         pytest.exit(f"{error}\nThe tests under tests/unit run without the lab.", returncode=1)

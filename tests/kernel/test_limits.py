@@ -1,0 +1,64 @@
+"""The rdma cgroup's limits, as a workload meets them."""
+
+from tests.kernel import checks
+from tests.kernel.workloads import PROBE_IN_GUEST, container, mounting
+
+
+def test_limits_bind_one_pod_and_spare_its_neighbour(start_pod):
+    checks.limits_bind_one_pod_and_spare_its_neighbour(start_pod)
+
+
+def test_the_limit_precedes_the_first_instruction_of_init_and_app_containers(start_pod):
+    def reader(name, resource):
+        # Python takes seconds to start here, in which a late limit could arrive. The shell's `read` does not.
+        script = f"""
+            cd /pods/kubepods-besteffort-pod${{POD//-/_}}.slice
+            while read -r line; do echo "$line"; done <rdma.max
+            exec python3 -I {PROBE_IN_GUEST} objects leave
+        """
+        plain = container(name, {resource: 1}, command=["/bin/sh", "-c", script])
+        plain["env"].append({"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}})
+        return mounting(plain, "/sys/fs/cgroup/kubepods.slice/kubepods-besteffort.slice", "/pods")
+
+    (init, volume), (app, _) = reader("init", "rdma/rxe0"), reader("app", "rdma/rxe0")
+    pod = start_pod("early", app, initContainers=[init], volumes=[volume])
+
+    # The app container takes over the init container's slot, so the pod has one.
+    for name in ("init", "app"):
+        assert pod.answer(container=name) == {"rxe0": [6, "EAGAIN"]}
+        assert "rxe0 hca_handle=2 hca_object=6" in pod.log(name)
+
+
+def test_a_pods_slots_on_one_hca_add_up_over_containers_and_pools(start_pod):
+    pod = start_pod(
+        "summed",
+        container("idle", {"rdma/rxe0": 1}, command=["sleep", "infinity"]),
+        container("app", {"rdma/rxe0": 1, "rdma/hca": 1}, "objects"),
+    )
+    assert pod.answer() == {"rxe0": [6 + 6 + 5, "EAGAIN"]}
+
+
+def test_ten_pods_at_once_all_get_their_limits(start_pod):
+    burst = [start_pod(f"burst-{n}", container("app", {"rdma/hca": 1}, "take_objects")) for n in range(10)]
+    assert [list(pod.answer().values()) for pod in burst] == [[[5, "EAGAIN"]]] * 10
+
+
+def test_a_limit_that_cannot_be_set_stops_the_container_and_an_event_says_why(guest, agent, start_pod):
+    remount = f"nsenter --target {agent.service.pid} --mount mount /sys/fs/cgroup -o remount,bind"
+    guest.run(f"{remount},ro")
+    try:
+        pod = start_pod("unlimited", container("app", {"rdma/rxe0": 1}, "objects"), restartPolicy="Always")
+        (reason, *_) = guest.wait_for(
+            lambda: [event["message"] for event in pod.events() if event["reason"] == "Failed"],
+            "an event about the failure",
+        )
+        assert "rdma.max" in reason
+        assert "Read-only file system" in reason
+        assert "Started" not in [event["reason"] for event in pod.events()]
+        assert not pod.status()["started"]
+    finally:
+        guest.run(f"{remount},rw")
+
+    status = guest.wait_for(pod.status, "the container to start after all", until=lambda s: s["started"])
+    pod.attempt = status["restartCount"]
+    assert pod.answer() == {"rxe0": [6, "EAGAIN"]}
