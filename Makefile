@@ -27,7 +27,7 @@ demo: setup
 	numafit lab demo
 
 bench: setup
-	for part in agent plugins admission placement scale simulate; do python -m benchmarks.$$part || exit; done
+	for part in agent plugins pairing admission placement scale simulate; do python -m benchmarks.$$part || exit; done
 
 setup: $(VENV)/.installed
 

@@ -8,15 +8,29 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit import quantity
 from numafit.errors import InputError
 from numafit.node import CPU, MEMORY, is_memory
+from numafit.pci import Distance
 from numafit.podspec import Container, PodSpec, Quantities, Resources
+from numafit.settings import suggest
 
+PAIR_ANNOTATION = "numafit.io/require-pair"
+CLOSEST = -1
+"""As close as any pair of the node is."""
+_PAIRS: Mapping[str, int] = {
+    "closest": CLOSEST,
+    "switch": Distance.PXB,
+    "root": Distance.PHB,
+    "numa": Distance.NODE,
+}
+
+Spec = TypeVar("Spec", bound=PodSpec)
 Kind = Literal["init", "sidecar", "app"]
 Amounts = tuple[tuple[str, int], ...]
 """Resource name and amount, sorted by name. CPU is in thousandths; the rest is rounded up to whole units."""
@@ -45,6 +59,8 @@ class Demand(Struct, frozen=True, cache_hash=True):
     """It sets `spec.resources`."""
     requests: Amounts = ()
     """What counts against the node's allocatable, init containers, sidecars and overhead included."""
+    pair_within: int | None = None
+    """The greatest `Distance` that it accepts between a GPU and its HCA, or `CLOSEST`."""
 
     @property
     def may_need_alignment(self) -> bool:
@@ -60,7 +76,20 @@ def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
         ),
         *(("app", _of(c)) for c in spec.containers),
     ]
-    return _demand(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class)
+    within = _PAIRS.get(spec.pair or "")
+    return _demand(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class, within)
+
+
+def annotated(spec: Spec, annotations: Mapping[str, str]) -> Spec:
+    """The spec with the pod's wishes in it."""
+    wish = annotations.get(PAIR_ANNOTATION)
+    return replace(spec, pair=wish) if wish or spec.pair else spec
+
+
+def check_wishes(spec: PodSpec) -> None:
+    """Raises InputError. `of` passes over such a wish, since the pod may be running all the same."""
+    if spec.pair and spec.pair not in _PAIRS:
+        raise InputError(f"the annotation {PAIR_ANNOTATION} is not valid; {suggest(spec.pair, _PAIRS)}")
 
 
 def _of(container: Container) -> _GivenPair:
@@ -78,7 +107,11 @@ def _given(quantities: Quantities | None) -> _Given:
 # The replicas of a workload come to share one value.
 @lru_cache(maxsize=4096)
 def _demand(
-    containers: tuple[tuple[Kind, _GivenPair], ...], pod: _GivenPair, overhead: _Given, qos_class: str | None
+    containers: tuple[tuple[Kind, _GivenPair], ...],
+    pod: _GivenPair,
+    overhead: _Given,
+    qos_class: str | None,
+    pair_within: int | None,
 ) -> Demand:
     parsed = [
         (kind, _parse(limits) | _parse(requests), _parse(limits)) for kind, (requests, limits) in containers
@@ -106,6 +139,7 @@ def _demand(
         guaranteed=qos_class == "Guaranteed" if qos_class else guaranteed and bool(judged),
         pod_level=pod_level,
         requests=tuple(sorted((Counter(totals) + Counter(_amounts(_parse(overhead)))).items())),
+        pair_within=pair_within,
     )
 
 

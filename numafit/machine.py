@@ -75,8 +75,15 @@ class RdmaDevice(Struct, frozen=True):
     """One of its own interfaces is in the reader's network namespace."""
     capacity: Mapping[str, int] = {}
     """How many verbs objects it can hold, by kind, such as `qp`. Empty if unknown."""
-    away: Literal["netdev", "device"] | None = None
-    """What of it is in another network namespace, and so shown as it was last seen."""
+    away: Literal["netdev", "device", "trace"] | None = None
+    """What of it is in another network namespace, and so shown as it was last seen.
+
+    With `trace` not even its verbs entry is left, so it may have failed instead.
+    """
+
+    @property
+    def is_here(self) -> bool:
+        return self.away in (None, "netdev")
 
     @property
     def numa(self) -> int | None:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from numafit import quantity
 from numafit.policy import Policy
+from numafit.wiring import Wiring
 
 CPU = "cpu"
 MEMORY = "memory"
@@ -82,6 +83,8 @@ class Resource(Struct, frozen=True):
     """Its plugin picks with `numafit.chooser`. Otherwise any slot that the kubelet offers may be picked."""
     distinct: bool = False
     """N units are promised to be N different devices."""
+    wiring: Wiring | None = None
+    """For GPUs, and for HCAs that are paired with them. Its plugin then picks with `numafit.pairing`."""
 
 
 class MemoryBlock(Struct, frozen=True, order=True):

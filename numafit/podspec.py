@@ -96,6 +96,8 @@ class PodSpec(Struct, frozen=True, rename="camel"):
     tolerations: tuple[Toleration, ...] | None = None
     topology_spread_constraints: tuple[SpreadConstraint, ...] | None = None
     volumes: tuple[Volume, ...] | None = None
+    pair: str | None = None
+    """Not a field of the API: what the pod's annotation requires of its GPUs and HCAs."""
 
     @property
     def has_volume_claims(self) -> bool:

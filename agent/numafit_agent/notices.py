@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from numafit.machine import Machine
-from numafit_deviceplugins import limits
+from numafit_deviceplugins import limits, rdma
 from numafit_deviceplugins.pool import Conditions, Pool
 
 
@@ -37,12 +37,30 @@ def standing(pools: Sequence[Pool], machine: Machine, conditions: Conditions) ->
             "RdmaNetnsExclusive",
             f"the RDMA netns mode is exclusive, so only pods on the host's network can use {_names(shared)}",
         )
+    yield from _dead_ports(pools)
     for hca, promised in limits.overcommitted(pools):
         yield Notice(
             "RdmaOvercommitted",
             f"the slots of {hca.name} may take {promised:,} objects in all, and it has "
             f"{sum(hca.capacity.values()):,}; lower slots or hcaObjects",
         )
+
+
+def _dead_ports(pools: Sequence[Pool]) -> Iterator[Notice]:
+    """Those that leave their slots healthy, since the slot has other ports."""
+    hcas = {
+        hca.name: hca
+        for pool in pools
+        for member in pool.members
+        if not member.fault and (len(member.hcas) > 1 or any(len(hca.ports) > 1 for hca in member.hcas))
+        for hca in member.hcas
+    }
+    for hca in hcas.values():
+        for port in (port for port in hca.ports if port.state not in (None, *rdma.UP)):
+            yield Notice(
+                "PortDown",
+                f"port {port.number} of {hca.name} is down; grants that include it have fewer ports",
+            )
 
 
 def of_health(old: Pool, new: Pool) -> Iterator[Notice]:

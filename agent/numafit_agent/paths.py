@@ -13,6 +13,7 @@ class Paths(Struct, frozen=True):
     cdi: Path
     cgroups: Path
     device_info: Path
+    toolkit_specs: tuple[Path, ...]
     boot_id: str
 
 
@@ -26,5 +27,8 @@ def of(config: Config) -> Paths:
         cdi=Path(config.cdi.dir or run / "cdi"),
         cgroups=Path(config.rdma.cgroup_dir or root / "sys/fs/cgroup"),
         device_info=Path(config.rdma.device_info_dir or run / "k8s.cni.cncf.io/devinfo/dp"),
+        toolkit_specs=tuple(
+            map(Path, config.gpu.toolkit_spec_dirs or (root / "etc/cdi", config.cdi.dir or run / "cdi"))
+        ),
         boot_id=tree.read("proc/sys/kernel/random/boot_id", str) or "",
     )

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from numafit.machine import Machine
 from numafit_agent.hardware import counters
 from numafit_agent.threads import in_daemon_thread
+from numafit_deviceplugins import rdma, usage
 from numafit_deviceplugins.issuer import Issuer
 
 _PATIENCE_SECONDS = 3.0
@@ -40,11 +41,16 @@ class RdmaMetrics(Collector):
         )
         for pool in self._issuer.pools.values():
             if pool.config.can_be_limited and pool.members:
-                enforced.add_metric([pool.resource], pool.limited)
+                enforced.add_metric(
+                    [pool.resource],
+                    pool.limited
+                    and not self._issuer.enforcer.tree.problem
+                    and pool.resource not in self._issuer.outlook.theirs,
+                )
         writes = CounterMetricFamily(
             "numafit_rdma_limit_writes", "Settings of a pod's limits.", labels=["result"]
         )
-        for result in ("set", "restored", "failed"):
+        for result in ("set", "restored", "lifted", "failed"):
             writes.add_metric([result], self._issuer.enforcer.outcomes[result])
         mode = GaugeMetricFamily(
             "numafit_rdma_netns_mode", "1 for the host's RDMA netns mode.", labels=["mode"]
@@ -58,11 +64,16 @@ class RdmaMetrics(Collector):
             "1 while it or its interface is in another namespace.",
             labels=["device"],
         )
+        active = GaugeMetricFamily(
+            "numafit_rdma_port_active", "1 while a port's link is up.", labels=["device", "port"]
+        )
         for device in machine.rdma:
+            for port in (port for port in device.ports if port.state):
+                active.add_metric([device.name, str(port.number)], port.state in rdma.UP)
             away.add_metric([device.name], device.away is not None)
             for kind, most in device.capacity.items():
                 capacity.add_metric([device.name, kind], most)
-        yield from (enforced, writes, mode, capacity, away)
+        yield from (enforced, writes, mode, capacity, away, active)
 
     def _use(self) -> Iterator[Metric]:
         labels = ["resource", "device", "kind"]
@@ -71,7 +82,9 @@ class RdmaMetrics(Collector):
         fullest = GaugeMetricFamily(
             "numafit_rdma_fullest_pod_ratio", "Use over limit for the pod nearest to its own.", labels=labels
         )
-        for key, use in self._issuer.enforcer.use(self._issuer.ledger.read(), self._issuer.pools).items():
+        for key, use in usage.read(
+            self._issuer.enforcer.tree, self._issuer.ledger.read(), self._issuer.pools
+        ).items():
             used.add_metric(key, round(use.used, 3))
             limit.add_metric(key, use.limit)
             fullest.add_metric(key, use.fullest)

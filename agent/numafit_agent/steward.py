@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,11 +14,13 @@ from numafit_agent import damping, notices
 from numafit_agent.config import Config
 from numafit_agent.notices import Notice
 from numafit_agent.paths import Paths
-from numafit_deviceplugins import cdi, device_info, pools, rdma
+from numafit_agent.store import Stored
+from numafit_deviceplugins import cdi, device_info, pools, rdma, toolkit
 from numafit_deviceplugins.cgroups import Cgroups
+from numafit_deviceplugins.enforcer import Bystanders, Enforcer
 from numafit_deviceplugins.folder import Folder, FolderError
 from numafit_deviceplugins.issuer import Issuer
-from numafit_deviceplugins.plugin import Plugin
+from numafit_deviceplugins.plugin import Phase, Plugin
 from numafit_deviceplugins.pool import Conditions, Pool
 
 log = logging.getLogger(__name__)
@@ -32,67 +33,152 @@ class Steward:
         paths: Paths,
         *,
         own_variables: cdi.OwnVariables,
+        settle: Callable[[], Awaitable[None]],
         is_served: Callable[[str], Awaitable[bool]],
         on_change: Callable[[], None],
         post: Callable[[Notice], None],
     ) -> None:
         self._config = config
+        self._is_served = is_served
+        self._on_change = on_change
         self._post = post
-        plugin_dir, cgroups = Path(config.kubelet.device_plugin_dir), Cgroups(paths.cgroups)
-        self.issuer = Issuer(plugin_dir, paths.cdi, cgroups, own_variables)
-        self._conditions = Conditions(
-            limits=config.rdma.limits, limits_problem=cgroups.problem, cdi_problem=self.issuer.cdi_problem
+        self._plugin_dir, self._cgroups = Path(config.kubelet.device_plugin_dir), Cgroups(paths.cgroups)
+        bystanders = Stored(paths.state / "cgroups.json", Bystanders, {}, boot_id=paths.boot_id)
+        self.issuer = Issuer(
+            self._plugin_dir,
+            paths.cdi,
+            Enforcer(self._cgroups, bystanders.value, bystanders.set),
+            own_variables=own_variables,
+            settle=settle,
+            on_stranger=self._on_stranger,
         )
+        self._conditions = Conditions(
+            limits=config.rdma.limits,
+            limits_problem=self._cgroups.problem,
+            cdi_problem=self.issuer.cdi_problem,
+            libraries=config.gpu.libraries,
+        )
+        self._toolkit = toolkit.Reader(paths.toolkit_specs)
         self._machine = Machine()
-        self.plugins = [
-            Plugin(pool, plugin_dir, self.issuer, is_served=is_served, on_change=on_change)
-            for pool in pools.build(config.pools, self._machine, self._conditions)
-        ]
-        self.problems: list[str] = []
-        """Faults in the config that only this node's devices bring out."""
-        self._device_info = Folder(paths.device_info, partial(device_info.is_ours, config.pools))
+        self._built_under = self._conditions
+        self.plugins: list[Plugin] = []
+        """It grows as MIG profiles appear."""
+        self._unstarted: asyncio.Queue[Plugin] = asyncio.Queue()
+        for pool in pools.build(config.pools, self._machine, self._conditions):
+            self._add_plugin(pool)
+        self._clashes: list[str] = []
+        self._device_info = Folder(paths.device_info, self._is_our_device_info)
         self._links: damping.History = {}
         self._probation: asyncio.TimerHandle | None = None
         self._standing: dict[str, set[Notice]] = {}
         self._check_limits = asyncio.Event()
 
+    def problems(self) -> Iterator[str]:
+        """Why the config cannot be met on this node."""
+        yield from self._clashes
+        limited = [plugin for plugin in self.plugins if plugin.pool.limited and plugin.pool.members]
+        if limited and self._cgroups.problem:
+            yield f"RDMA limits are required, but {self._cgroups.problem}"
+        elif any(p.phase is Phase.SERVING for p in limited) and (lack := self._cgroups.lack_of_pods()):
+            yield f"RDMA limits cannot be set: {lack}"
+
     def on_machine(self, machine: Machine) -> None:
         self._machine = machine
-        conditions = replace(self._conditions, flapping=self._flapping())
+        conditions = self._built_under = self._current_conditions()
         built = pools.build(self._config.pools, machine, conditions)
         self.issuer.update(built)
-        self._write_device_info(built)
         self._announce("pools", notices.standing(built, machine, conditions))
-        for plugin, pool in zip(self.plugins, built, strict=True):
-            names = [member.name for member in pool.members]
-            if names != [member.name for member in plugin.pool.members]:
+        for pool in built:
+            if all(plugin.resource != pool.resource for plugin in self.plugins):
+                self._add_plugin(replace(pool, members=()))
+        for plugin in self.plugins:
+            old = plugin.pool
+            pool = self.issuer.pools.get(plugin.resource) or replace(old, members=(), wiring=None)
+            if (names := [member.name for member in pool.members]) != [member.name for member in old.members]:
                 log.info("pool changed", extra={"resource": pool.resource, "devices": names})
-            for notice in notices.of_health(plugin.pool, pool):
+            for notice in notices.of_health(old, pool):
                 self._post(notice)
             plugin.update(pool)
-        self.problems = [
+        self._clashes = [
             f"{s.device}: {s.clash}" for s in pools.select(self._config.pools, machine) if s.clash
         ]
-        if conditions.limits_problem and any(pool.limited and pool.members for pool in built):
-            self.problems.append(f"RDMA limits are required, but {conditions.limits_problem}")
         self.check_limits()
 
     def check_limits(self) -> None:
         self._check_limits.set()
 
+    async def serve(self) -> None:
+        """Runs the plugins until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                tasks.create_task((await self._unstarted.get()).run())
+
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.issuer.enforcer.watch())
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._check_limits.wait(), self._config.resync_seconds)
+                self._check_limits.clear()
+                await self._resync()
+
+    async def _resync(self) -> None:
         issuer = self.issuer
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._check_limits.wait(), self._config.resync_seconds)
-            self._check_limits.clear()
-            issuer.catch_up()
-            if any(pool.limited for pool in issuer.pools.values()):
-                problems = await asyncio.to_thread(
-                    issuer.enforcer.restore, issuer.ledger.read(), issuer.pools
-                )
-                messages = [f"a running pod has lost its limits: {problem}" for problem in problems[:1]]
-                self._announce("limits", [Notice("RdmaLimitsFailed", message) for message in messages])
+        if self._current_conditions() != self._built_under:
+            self.on_machine(self._machine)
+        issuer.catch_up()
+        self._write_device_info()
+        if any(pool.limited for pool in issuer.pools.values()):
+            problems = await asyncio.to_thread(issuer.enforcer.restore, issuer.ledger.read(), issuer.pools)
+            messages = [f"a running pod's limits are not as they should be: {each}" for each in problems[:1]]
+            self._announce("limits", [Notice("RdmaLimitsFailed", message) for message in messages])
+
+    def _current_conditions(self) -> Conditions:
+        machine = self._machine
+        vanished = any(device.away == "trace" for device in machine.rdma)
+        entries = self.issuer.ledger.read().entries if vanished else ()
+        return replace(
+            self._conditions,
+            flapping=self._flapping(),
+            held=frozenset(
+                slot for e in entries if e.pod not in self.issuer.outlook.ended for slot in e.slots
+            ),
+            toolkit=self._toolkit.read() if machine.gpus and self._config.gpu.libraries != "env" else (),
+        )
+
+    def _add_plugin(self, pool: Pool) -> None:
+        serve = self._config.gpu.serve if pool.config.devices == "gpu" else "auto"
+        plugin = Plugin(
+            pool,
+            self._plugin_dir,
+            self.issuer,
+            is_served=self._is_served,
+            on_change=self._on_plugin,
+            serve=serve,
+        )
+        self.plugins.append(plugin)
+        self._unstarted.put_nowait(plugin)
+
+    def _on_plugin(self) -> None:
+        self._write_device_info()
+        aside = [p for p in self.plugins if p.phase is Phase.ASIDE and p.pool.config.devices == "rdma"]
+        messages = [
+            f"another plugin serves {plugin.resource}, and sets none of our limits" for plugin in aside
+        ]
+        self._announce("aside", [Notice("StandingAside", message) for message in messages])
+        self._on_change()
+
+    def _on_stranger(self, resource: str) -> None:
+        for plugin in self.plugins:
+            if plugin.resource == resource and plugin.phase is Phase.SERVING:
+                plugin.stand_aside()
+
+    def _served(self) -> list[Pool]:
+        return [plugin.pool for plugin in self.plugins if plugin.phase is Phase.SERVING]
+
+    def _is_our_device_info(self, name: str) -> bool:
+        """The SR-IOV plugin uses the same names, while it serves the resource."""
+        return device_info.is_ours([pool.config for pool in self._served()], name)
 
     def _flapping(self) -> frozenset[str]:
         now, down = time.monotonic(), rdma.link_faults(self._machine).keys()
@@ -105,9 +191,9 @@ class Steward:
             self._probation = loop.call_later(min(waits.values()), lambda: self.on_machine(self._machine))
         return frozenset(waits)
 
-    def _write_device_info(self, built: Iterable[Pool]) -> None:
+    def _write_device_info(self) -> None:
         try:
-            self._device_info.hold(device_info.files(built))
+            self._device_info.hold(device_info.files(self._served()))
         except FolderError as error:
             self._announce("device-info", [Notice("DeviceInfoNotWritten", str(error))])
         else:

@@ -4,25 +4,29 @@ Allocate returns a name that was never used before, and the kubelet stores it. E
 the kubelet's checkpoint, so it can only ever describe the container that has its name.
 """
 
+import contextlib
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any
 
 import msgspec
 
 from numafit.errors import NumafitError
+from numafit.machine import PciFunction
 from numafit_deviceplugins import contents
 from numafit_deviceplugins.contents import Grant
 from numafit_deviceplugins.ledger import Entry, Records
 from numafit_deviceplugins.pool import Pool
 
 _KIND = "numafit.io/grant"
+_VERSION = "0.5.0"
 _NAME = re.compile(rf"{re.escape(_KIND)}=(g[0-9a-f]{{32}})")
 
 is_ours = re.compile(r"numafit-g[0-9a-f]{32}\.json").fullmatch
 
-OwnVariables = Callable[[str, str], Set[str]]
-"""Pod UID, container name -> the variables that the container's spec sets."""
+OwnVariables = Callable[[str, str], Set[str] | None]
+"""Pod UID, container name -> the variables that the container's spec sets; None if the pod is not known."""
 
 
 class GrantError(NumafitError):
@@ -33,24 +37,29 @@ def fresh_name() -> str:
     return f"{_KIND}=g{secrets.token_hex(16)}"
 
 
-def specs(records: Records, pools: Mapping[str, Pool], own_variables: OwnVariables) -> dict[str, bytes]:
-    """File name -> content. A name that cannot be given its due has no spec, and so starts no container."""
-    files = {}
+def specs(
+    records: Records, pools: Mapping[str, Pool], own_variables: OwnVariables
+) -> tuple[dict[str, bytes], set[str]]:
+    """File name -> content, and the files that were made without sight of the pod's spec.
+
+    A name that cannot be given its due has no spec, and so starts no container.
+    """
+    files, unsure = {}, set()
     for entry in records.entries:
-        if entry.resource not in pools or _KIND.encode() not in (entry.stored_answer or b""):
+        if entry.resource not in pools or f"{_KIND}=".encode() not in (entry.stored_answer or b""):
             continue
+        own = own_variables(entry.pod, entry.container)
         try:
-            edits = _edits(entry, records.by_pod[entry.pod], pools, own_variables(entry.pod, entry.container))
+            version, edits = _edits(entry, records.by_pod[entry.pod], pools, own or set())
         except GrantError:
             continue
         for match in filter(None, (_NAME.fullmatch(device.name) for device in entry.answer.cdi_devices)):
-            spec = {
-                "cdiVersion": "0.5.0",
-                "kind": _KIND,
-                "devices": [{"name": match[1], "containerEdits": edits}],
-            }
-            files[f"numafit-{match[1]}.json"] = msgspec.json.encode(spec)
-    return files
+            devices = [{"name": match[1], "containerEdits": edits}]
+            name = f"numafit-{match[1]}.json"
+            files[name] = msgspec.json.encode({"cdiVersion": version, "kind": _KIND, "devices": devices})
+            # Device files must follow the hardware, even at the price of the pod's own variables.
+            unsure.update([name] if own is None and not edits["deviceNodes"] else [])
+    return files, unsure
 
 
 def grant_of(entry: Entry, pod: Iterable[Entry], pools: Mapping[str, Pool]) -> Grant:
@@ -69,19 +78,49 @@ def grant_of(entry: Entry, pod: Iterable[Entry], pools: Mapping[str, Pool]) -> G
         raise GrantError(f"the device {error} of {pool.resource} is no longer on the node") from error
 
 
-def _edits(entry: Entry, pod: list[Entry], pools: Mapping[str, Pool], own: Set[str]) -> dict[str, object]:
-    kind = pools[entry.resource].config.devices
-    siblings = [each for each in pod if each.container == entry.container and each.resource in pools]
-    grants = [
-        grant_of(each, pod, pools)
-        for each in sorted(siblings, key=lambda each: each.resource)
-        if pools[each.resource].config.devices == kind
-    ]
+def _edits(
+    entry: Entry, pod: list[Entry], pools: Mapping[str, Pool], own: Set[str]
+) -> tuple[str, dict[str, Any]]:
+    """The CDI version that they need, and the edits."""
     grant = grant_of(entry, pod, pools)
+    siblings = sorted(
+        (e for e in pod if e.container == entry.container and e.resource in pools),
+        key=lambda each: each.resource,
+    )
+    kind = grant.pool.config.devices
+    grants = [grant_of(each, pod, pools) for each in siblings if pools[each.resource].config.devices == kind]
+    gpus: list[PciFunction] = []
+    for sibling in siblings:
+        # Another plugin's GPUs may have IDs that we do not know.
+        with contextlib.suppress(GrantError):
+            gpus += grant_of(sibling, pod, pools).gpus
+    common = contents.common_env(grants, gpus)
+    toolkit = [member.toolkit for member in grant.members if member.toolkit]
+    if all(member.toolkit for each in grants for member in each.members):
+        # The toolkit's spec voids it, so that its runtime does not inject the GPUs a second time.
+        common.pop(contents.VISIBLE_DEVICES, None)
     # CDI is applied last, and would override what the pod's author has set.
-    common = {name: value for name, value in contents.common_env(grants).items() if name not in own}
-    files = () if entry.answer.devices else grant.files
-    return {
-        "env": [f"{name}={value}" for name, value in {**grant.own_env, **common}.items()],
-        "deviceNodes": [{"path": file, "permissions": "rw"} for file in files],
-    }
+    env = {**grant.own_env, **{name: value for name, value in common.items() if name not in own}}
+    nodes = [
+        {"path": file, "hostPath": grant.pool.host_paths.get(file, file), "permissions": "rw"}
+        for file in (() if entry.answer.devices else grant.files)
+    ]
+    ours = {"env": [f"{name}={value}" for name, value in env.items()], "deviceNodes": nodes}
+    # One spec cannot name another's device, so a joiner gets a copy of the toolkit's edits.
+    copied = toolkit if pools[entry.resource].joining else []
+    version = max([_VERSION, *(each.version for each in copied)], key=_numbers)
+    return version, _merged([*(edits for each in copied for edits in each.edits), ours])
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]+", version)]
+
+
+def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            if isinstance(value, list):
+                known = merged.setdefault(key, [])
+                known += [item for item in value if item not in known]
+    return merged

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from numafit.errors import NumafitError
 from numafit_deviceplugins.config import UNLIMITED
 from numafit_deviceplugins.limits import Amounts
@@ -13,6 +15,8 @@ _WORD = re.compile(r"[\w.:@+-]+", re.ASCII)
 _LINE = re.compile(r"^(\S+) hca_handle=([0-9]+|max) hca_object=([0-9]+|max) *$", re.MULTILINE)
 # How deep the kubelet's --cgroup-root may lie.
 _MOST_LEVELS = 4
+_NO_LIMIT = Amounts(UNLIMITED, UNLIMITED)
+_ADVICE = "check rdma.cgroupDir, and that the kubelet has cgroupsPerQOS"
 
 
 class CgroupError(NumafitError):
@@ -36,9 +40,12 @@ class Cgroups:
                 return f"the kernel has no rdma cgroup controller at {self._mount}"
             if not self._top.is_dir():
                 return f"no rdma cgroup controller is mounted under {self._mount}"
+            read_only = os.statvfs(self._top).f_flag & os.ST_RDONLY
         except OSError as error:
             return f"cannot read {self._top}: {error.strerror}"
-        return None if os.access(self._top, os.W_OK) else f"the agent may not write to {self._top}"
+        # The top folder has mode 0555, which root with no capabilities cannot write to, and need not.
+        writable = not read_only and (os.geteuid() == 0 or os.access(self._top, os.W_OK))
+        return None if writable else f"the agent may not write to {self._top}"
 
     def find(self, uid: str, *, thorough: bool = False) -> Path | None:
         """A pod's cgroup. With `thorough`, the kubelet's own is looked for afresh if need be."""
@@ -54,16 +61,28 @@ class Cgroups:
         places = (place for parent in self._parents for place in _places(parent, uid))
         return next((place for place in places if os.path.isdir(place)), None)
 
-    def impose(self, uid: str, limits: Mapping[str, Amounts]) -> None:
-        """Raises CgroupError unless the limits are in force afterwards."""
+    def require(self, uid: str) -> Path:
         if self.problem:
             raise CgroupError(self.problem)
         if (cgroup := self.find(uid, thorough=True)) is None:
-            raise CgroupError(
-                f"the pod has no cgroup under {self._top}; check rdma.cgroupDir, and that the kubelet has "
-                "cgroupsPerQOS"
-            )
-        self.mend(cgroup, limits)
+            raise CgroupError(f"the pod has no cgroup under {self._top}; {_ADVICE}")
+        return cgroup
+
+    def lack_of_pods(self) -> str | None:
+        """For when the kubelet is running, and so has made its own cgroup."""
+        if not any(map(os.path.isdir, self._parents)):
+            self._parents = list(_kubepods(self._top, _MOST_LEVELS))
+        return None if self._parents else f"there is no kubepods cgroup under {self._top}; {_ADVICE}"
+
+    def has_limits(self, cgroup: Path) -> bool:
+        file = cgroup / "rdma.max"
+        return os.path.exists(file) and any(amounts != _NO_LIMIT for amounts in read(file).values())
+
+    def lift(self, cgroup: Path) -> bool:
+        """False if there was nothing to lift."""
+        return self.has_limits(cgroup) and bool(
+            self.mend(cgroup, dict.fromkeys(read(cgroup / "rdma.max"), _NO_LIMIT))
+        )
 
     def mend(self, cgroup: Path, limits: Mapping[str, Amounts]) -> list[str]:
         """Sets the limits that are not in force, and returns their devices."""
@@ -78,8 +97,8 @@ class Cgroups:
             if not _WORD.fullmatch(device):
                 raise CgroupError(f"the RDMA name {device!r} cannot stand in a cgroup's file")
             # The kernel accepts several lines in one write, and applies only the first.
-            amounts = limits[device]
-            _write(file, f"{device} hca_handle={amounts.hca_handle} hca_object={amounts.hca_object}")
+            handles, objects = ("max" if n == UNLIMITED else n for n in astuple(limits[device]))
+            _write(file, f"{device} hca_handle={handles} hca_object={objects}")
         in_force = read(file) if missing else in_force
         if lost := [device for device in missing if in_force.get(device) != limits[device]]:
             raise CgroupError(f"{file} did not keep the limit on {', '.join(lost)}")

@@ -1,5 +1,6 @@
 """Pools as an operator describes them: a resource name, a selector and a mode."""
 
+import fnmatch
 import itertools
 import re
 from collections.abc import Sequence
@@ -77,6 +78,7 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
     hca_objects: Limit | None = None
     sharing: Literal["spread", "pack"] = "spread"
     mig: Literal["none", "single", "mixed"] = "none"
+    per_gpu: Annotated[int, Meta(ge=0, le=64)] = 1
     join: str | None = None
     inject: Literal["specs", "cdi"] = "specs"
     numa_hints: bool = True
@@ -122,6 +124,10 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
         is_gpu = self.devices == "gpu"
         if is_gpu and self.mode == "all":
             raise ValueError("mode: GPUs cannot be 'all'; expected 'exclusive' or 'shared'")
+        if self.per_gpu == 0 and self.sharing == "pack":
+            raise ValueError("sharing: a pool with `perGpu: 0` is always spread")
+        if self.per_gpu != 1 and (is_gpu or self.mode == "all"):
+            raise ValueError("perGpu: only single RDMA devices are paired with GPUs; remove the key")
         if self.mig != "none" and not is_gpu:
             raise ValueError("mig: only GPUs have MIG instances; remove the key")
         for each in (*self.select, *self.exclude):
@@ -146,7 +152,7 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
         reasons = [selector.mismatch(each, device) for each in self.select]
         if reasons and all(reasons):
             return "; ".join(dict.fromkeys(filter(None, reasons)))
-        barring = (each for each in self.exclude if selector.mismatch(each, device) is None)
+        barring = (each for each in self.exclude if selector.mismatch(each, device, if_unknown=None) is None)
         return next((f"it is excluded by {selector.describe(each)}" for each in barring), None)
 
 
@@ -168,6 +174,12 @@ def address_variable(resource: str) -> str:
     return "PCIDEVICE_" + re.sub("[^A-Z0-9]", "_", resource.upper())
 
 
+def mig_resource(config: PoolConfig, profile: str) -> str:
+    """NVIDIA's plugin has the same names."""
+    suffix = ".shared" if config.resource.endswith(".shared") else ""
+    return f"{config.resource.partition('/')[0]}/mig-{profile}{suffix}"
+
+
 def cannot_share(first: PoolConfig, second: PoolConfig) -> bool:
     """The kubelet counts each resource alone, and would hand such a device out twice."""
     return first.devices == second.devices and "exclusive" in (first.mode, second.mode)
@@ -176,6 +188,11 @@ def cannot_share(first: PoolConfig, second: PoolConfig) -> bool:
 def check_together(pools: Sequence[PoolConfig]) -> None:
     """Raises ValueError if two pools clash on any machine. Other clashes show only with the devices."""
     names = [name for pool in pools for name in (pool.resource, pool.join) if name]
+    for pattern in [mig_resource(pool, "*") for pool in pools if pool.mig == "mixed"]:
+        alike = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        if any(name.endswith(".shared") == pattern.endswith(".shared") for name in alike):
+            raise ValueError(f"pools: `mig: mixed` serves {pattern}, which another pool does too")
+        names.append(pattern)
     for first_name, second_name in itertools.combinations(names, 2):
         if first_name == second_name:
             raise ValueError(f"pools: the resource {first_name!r} is given twice")

@@ -1,7 +1,7 @@
 """Files that we keep in a folder for another program to read."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from numafit.errors import NumafitError
@@ -27,8 +27,8 @@ class Folder:
             return f"cannot make {self._path}: {error.strerror}"
         return None if os.access(self._path, os.W_OK) else f"the agent may not write to {self._path}"
 
-    def hold(self, files: Mapping[str, bytes]) -> None:
-        """Makes these all of our files. Raises FolderError."""
+    def hold(self, files: Mapping[str, bytes], *, unless_there: Container[str] = ()) -> None:
+        """Makes these all of our files, leaving any in `unless_there` as it is. Raises FolderError."""
         try:
             present = set(filter(self._is_ours, os.listdir(self._path))) if self._path.exists() else set()
             for name in present - files.keys():
@@ -37,7 +37,7 @@ class Folder:
                 name: self._written[name] for name in self._written.keys() & present & files.keys()
             }
             for name, content in files.items():
-                if self._written.get(name) != content:
+                if self._written.get(name) != content and not (name in unless_there and name in present):
                     write_whole(self._path / name, content)
                     self._written[name] = content
         except OSError as error:
@@ -47,6 +47,6 @@ class Folder:
 def write_whole(path: Path, content: bytes) -> None:
     """No reader sees a part of it, or takes the draft for a file of its kind."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(".numafit.draft")
+    draft = path.with_name(f".{path.name}.draft")
     draft.write_bytes(content)
     draft.replace(path)

@@ -35,6 +35,11 @@ class OpenGrants:
         deadline = asyncio.get_running_loop().time() + _OPEN_SECONDS
         self._open[resource] = _Open(frozenset(ids), deadline)
 
+    def ids(self, resource: str) -> frozenset[str]:
+        """Those of a grant that is still open."""
+        grant = self._open.get(resource)
+        return grant.ids if grant and asyncio.get_running_loop().time() < grant.deadline else frozenset()
+
     def unrecorded(self) -> set[str]:
         """The resources, however long ago they were asked for: another plugin's call may be slow."""
         return set(self._open)

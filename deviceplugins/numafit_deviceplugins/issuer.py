@@ -2,60 +2,122 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from numafit_deviceplugins import cdi, contents
+from msgspec.structs import replace
+
+from numafit.machine import PciFunction
+from numafit.pairing import Partner
+from numafit_deviceplugins import cdi, contents, stocktake
 from numafit_deviceplugins.cdi import GrantError
-from numafit_deviceplugins.cgroups import CgroupError, Cgroups
+from numafit_deviceplugins.cgroups import CgroupError
 from numafit_deviceplugins.contents import Grant
 from numafit_deviceplugins.enforcer import Enforcer
 from numafit_deviceplugins.folder import Folder, FolderError
 from numafit_deviceplugins.grants import OpenGrants
 from numafit_deviceplugins.ledger import Entry, Ledger, Records
 from numafit_deviceplugins.pool import Pool
+from numafit_deviceplugins.stocktake import Outlook
 from numafit_proto import deviceplugin_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+# Other plugins may have the same resource names and IDs. This marks our answers in the checkpoint.
+_MARK = "numafit.io/granted"
+# The kubelet waits 30 s for PreStartContainer.
+_SETTLE_SECONDS = 20.0
 
 
 class Issuer:
     """Allocate has no deadline and a slow one stalls all admission, so it reads one file and no hardware."""
 
     def __init__(
-        self, plugin_dir: Path, cdi_dir: Path, cgroups: Cgroups, own_variables: cdi.OwnVariables
+        self,
+        plugin_dir: Path,
+        cdi_dir: Path,
+        enforcer: Enforcer,
+        *,
+        own_variables: cdi.OwnVariables,
+        settle: Callable[[], Awaitable[None]],
+        on_stranger: Callable[[str], None],
     ) -> None:
+        """`settle()` returns once the pools match the hardware. `on_stranger(resource)` is called when the
+        kubelet has had a grant of one of our resources from another plugin.
+        """
         self.grants = OpenGrants()
         self.ledger = Ledger(plugin_dir)
-        self.enforcer = Enforcer(cgroups)
+        self.enforcer = enforcer
         self.pools: Mapping[str, Pool] = {}
+        self.outlook = Outlook()
         self._specs = Folder(cdi_dir, cdi.is_ours)
         self._own_variables = own_variables
+        self._settle = settle
+        self._on_stranger = on_stranger
+        self._seen: Records | None = None
+        self._unsure = False
+        self._gone: set[str] = set()
         self.cdi_problem = self._specs.problem()
 
     def update(self, pools: Iterable[Pool]) -> None:
         self.pools = {pool.resource: pool for pool in pools}
         self.catch_up()
 
+    def learn(self, outlook: Outlook) -> None:
+        self._gone &= self._read().by_pod.keys()
+        self.outlook = replace(outlook, ended=outlook.ended | self._gone)
+        if self._unsure:
+            self.catch_up()
+
+    def forget(self, uid: str) -> None:
+        """For a pod that has ended for good, which the kubelet may know before the next reading does."""
+        self._gone.add(uid)
+        self.outlook = replace(self.outlook, ended=self.outlook.ended | {uid})
+
     def catch_up(self) -> None:
         """For when the kubelet may have written its checkpoint."""
+        records = self._read()
+        if self._seen is not None and records is not self._seen:
+            known = self._seen.by_pod
+            for entry in records.entries:
+                if (
+                    entry.pod not in known
+                    and entry.resource in self.pools
+                    and _MARK not in entry.answer.annotations
+                ):
+                    self._on_stranger(entry.resource)
+        self._seen = self._seen if records.problem else records
         try:
-            self._write_specs(self._read())
+            self._write_specs(records)
         except FolderError as error:
             log.error("cannot write CDI specs", extra={"reason": str(error)})
 
     def prefer(self, pool: Pool, available: Iterable[str], required: Sequence[str], size: int) -> list[str]:
-        self._read()
-        ids = pool.prefer(available, required, size)
+        records = self._read()
+        offer = set(available)
+        offer.difference_update(required)
+        if pool.wiring and (ended := stocktake.ended_by_offer(records, pool.resource, offer)):
+            self.outlook = replace(self.outlook, ended=self.outlook.ended | ended)
+        ids = pool.prefer(offer, required, size, self._partners(pool, records))
         self.grants.open(pool.resource, ids)
         return ids
+
+    def _partners(self, pool: Pool, records: Records) -> list[Partner]:
+        partners = []
+        for resource, other in sorted(self.pools.items()):
+            if other.wiring and pool.wiring and other.wiring.role != pool.wiring.role:
+                given = frozenset(
+                    other.member_of[s].name for s in self.grants.ids(resource) if s in other.member_of
+                )
+                partners.append(Partner(other.wiring, stocktake.free(other, records, self.outlook), given))
+        return partners
 
     def allocate(self, pool: Pool, ids: Sequence[str]) -> pb.ContainerAllocateResponse:
         try:
             grant = Grant.of(pool, ids)
         except KeyError as error:
             raise GrantError(f"{pool.resource} has no device {error}") from error
-        self._read()
+        records = self._read()
         others = [self.pools.get(name) for name in self.grants.unrecorded() - {pool.resource}]
         self.grants.open(pool.resource, ids)
         fields = {"resource": pool.resource, "devices": [member.name for member in grant.members]}
@@ -65,10 +127,26 @@ class Issuer:
             log.info("granted", extra=fields)
         # Of two pools that set one variable the kubelet keeps either, so the later settles it through CDI.
         second = any(other and other.config.devices == pool.config.devices for other in others)
-        return _answer(grant, with_cdi=second and not self.cdi_problem)
+        gpus = self._likely_gpus(records) if sum(len(member.hcas) for member in grant.members) > 1 else []
+        return _answer(grant, gpus, with_cdi=second and not self.cdi_problem)
+
+    def _likely_gpus(self, records: Records) -> list[PciFunction]:
+        """The container's or, if it has none yet, those that it can still be given."""
+        pools = [pool for pool in self.pools.values() if pool.wiring and pool.wiring.role == "gpu"]
+        members = [pool.member_of.get(slot) for pool in pools for slot in self.grants.ids(pool.resource)] or [
+            member
+            for pool in pools
+            for member, free in zip(pool.members, stocktake.free(pool, records, self.outlook), strict=True)
+            if free
+        ]
+        return list(dict.fromkeys(member.gpu.pci for member in members if member and member.gpu))
 
     async def pre_start(self, pool: Pool, ids: Sequence[str]) -> None:
         """Raises GrantError if the container must not start."""
+        try:
+            await asyncio.wait_for(self._settle(), _SETTLE_SECONDS)
+        except TimeoutError as error:
+            raise GrantError("the node's devices are changing, or cannot be read") from error
         records, pools = self._read(), self.pools
         owners = records.holding(pool.resource, set(ids))
         if not owners:
@@ -81,10 +159,9 @@ class Issuer:
         except FolderError as error:
             if any(entry.answer.cdi_devices for entry in owners):
                 raise GrantError(str(error)) from error
-        # Two pods, if the kubelet has given a slot twice. Either may be the one that is starting.
-        for uid in {entry.pod for entry in owners} if pool.limited else ():
+        if pool.limited:
             try:
-                await asyncio.to_thread(self.enforcer.impose, uid, records, pools)
+                await asyncio.to_thread(self.enforcer.impose, {entry.pod for entry in owners}, records, pools)
             except CgroupError as error:
                 raise GrantError(f"cannot set the pod's RDMA limits: {error}") from error
 
@@ -95,17 +172,22 @@ class Issuer:
 
     def _write_specs(self, records: Records) -> None:
         if self.pools and not records.problem and not self.cdi_problem:
-            self._specs.hold(cdi.specs(records, self.pools, self._own_variables))
+            files, unsure = cdi.specs(records, self.pools, self._own_variables)
+            self._unsure = bool(unsure)
+            self._specs.hold(files, unless_there=unsure)
 
 
-def _answer(grant: Grant, *, with_cdi: bool) -> pb.ContainerAllocateResponse:
+def _answer(grant: Grant, gpus: Sequence[PciFunction], *, with_cdi: bool) -> pb.ContainerAllocateResponse:
     pool = grant.pool
-    answer = pb.ContainerAllocateResponse()
+    answer = pb.ContainerAllocateResponse(annotations={_MARK: "true"})
     if not pool.joining:
-        answer.envs.update({**grant.own_env, **contents.common_env([grant])})
+        answer.envs.update({**grant.own_env, **contents.common_env([grant], gpus)})
+        answer.cdi_devices.extend(pb.CDIDevice(name=m.toolkit.name) for m in grant.members if m.toolkit)
     if not pool.joining and pool.config.inject == "specs":
         for file in grant.files:
-            answer.devices.add(container_path=file, host_path=file, permissions="rw")
+            answer.devices.add(
+                container_path=file, host_path=pool.host_paths.get(file, file), permissions="rw"
+            )
     if with_cdi or not answer.devices:
         answer.cdi_devices.add(name=cdi.fresh_name())
     return answer

@@ -24,8 +24,12 @@ class Entry(Struct, frozen=True):
     stored_answer: bytes | None = msgspec.field(name="AllocResp", default=None)
 
     @property
+    def slots(self) -> list[str]:
+        return [slot for slots in (self.ids_by_numa or {}).values() for slot in slots]
+
+    @property
     def ids(self) -> set[str]:
-        return {slot for slots in (self.ids_by_numa or {}).values() for slot in slots}
+        return set(self.slots)
 
     @property
     def answer(self) -> pb.ContainerAllocateResponse:

@@ -23,6 +23,14 @@ class Amounts(Struct, frozen=True):
     hca_object: int = 0
 
 
+Parts = Mapping[str, Mapping[str, Amounts]]
+"""RDMA name -> resource -> what a pod's slots of that resource add to its limit."""
+
+
+def by_hca(parts: Parts) -> dict[str, Amounts]:
+    return {hca: total(by_pool.values()) for hca, by_pool in parts.items()}
+
+
 def total(amounts: Iterable[Amounts]) -> Amounts:
     handles = objects = 0
     for each in amounts:
@@ -30,14 +38,14 @@ def total(amounts: Iterable[Amounts]) -> Amounts:
     return Amounts(min(handles, UNLIMITED), min(objects, UNLIMITED))
 
 
-def per_slot(config: PoolConfig, hca: RdmaDevice) -> Amounts:
-    share = sum(hca.capacity.values()) // config.slot_count if hca.capacity else DEFAULT_OBJECTS
+def per_slot(config: PoolConfig, hca: RdmaDevice, slots: int) -> Amounts:
+    """`slots` counts those of all limited pools on the HCA."""
+    share = sum(hca.capacity.values()) // slots if hca.capacity else DEFAULT_OBJECTS
     objects = max(min(share, DEFAULT_OBJECTS), _FEWEST_DEFAULT_OBJECTS)
     return Amounts(config.hca_handles or DEFAULT_HANDLES, config.hca_objects or objects)
 
 
-def of_pod(entries: Iterable[Entry], pools: Mapping[str, Pool]) -> dict[str, dict[str, Amounts]]:
-    """RDMA name -> resource -> what the pod's slots of that resource add to its limit."""
+def of_pod(entries: Iterable[Entry], pools: Mapping[str, Pool]) -> Parts:
     held: dict[str, set[str]] = {}
     for entry in entries:
         if (pool := pools.get(entry.resource)) and pool.config.can_be_limited:
@@ -48,8 +56,12 @@ def of_pod(entries: Iterable[Entry], pools: Mapping[str, Pool]) -> dict[str, dic
         pool = pools[resource]
         slots = Counter(pool.member_of[slot].name for slot in ids if slot in pool.member_of)
         for member in (member for member in pool.members if slots[member.name]):
-            for hca in (hca for hca in member.hcas if hca.away != "device"):
-                each = per_slot(pool.config, hca) if pool.limited else Amounts(UNLIMITED, UNLIMITED)
+            for hca in (hca for hca in member.hcas if hca.is_here):
+                each = (
+                    per_slot(pool.config, hca, pool.crowding[hca.name])
+                    if pool.limited
+                    else Amounts(UNLIMITED, UNLIMITED)
+                )
                 parts.setdefault(hca.name, {})[resource] = total([each] * slots[member.name])
     return {hca: by_pool for hca, by_pool in parts.items() if any(pools[name].limited for name in by_pool)}
 
@@ -61,8 +73,12 @@ def overcommitted(pools: Iterable[Pool]) -> Iterator[tuple[RdmaDevice, int]]:
     for pool in (pool for pool in pools if pool.limited):
         for member in pool.members:
             for hca in member.hcas:
-                hcas[hca.name] = hca
-                promised[hca.name] += per_slot(pool.config, hca).hca_object * len(member.ids)
+                # Defaults at their floor may overcommit a small device, which is no one's mistake.
+                if pool.config.slots or pool.config.hca_objects:
+                    hcas[hca.name] = hca
+                promised[hca.name] += per_slot(pool.config, hca, pool.crowding[hca.name]).hca_object * len(
+                    member.ids
+                )
     for name, hca in hcas.items():
         if hca.capacity and promised[name] > sum(hca.capacity.values()):
             yield hca, promised[name]

@@ -6,6 +6,7 @@ import enum
 import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Literal
 
 import grpc
 
@@ -41,6 +42,7 @@ class Plugin:
         *,
         is_served: Callable[[str], Awaitable[bool]],
         on_change: Callable[[], None],
+        serve: Literal["auto", "always", "never"] = "auto",
     ) -> None:
         self.pool = pool
         self.phase = Phase.EMPTY
@@ -50,7 +52,9 @@ class Plugin:
         """By whether they were granted."""
         self._directory = directory
         self._issuer = issuer
-        self._rivals = Rivals(directory, self.resource, is_served)
+        self._serve_mode = serve
+        of_gpus = pool.config.devices == "gpu" and not pool.joining
+        self._rivals = Rivals(directory, self.resource, is_served, of_gpus=of_gpus)
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._lost = asyncio.Event()
@@ -78,6 +82,9 @@ class Plugin:
 
     def stand_aside(self) -> None:
         """For when the kubelet turns out to have another plugin's devices under our resource name."""
+        if self._serve_mode == "always":
+            self.register_again()
+            return
         self._displaced = True
         self.check()
 
@@ -86,6 +93,9 @@ class Plugin:
         # A node with no such hardware should not advertise a count of zero.
         while not self.pool.members:
             await self._pause(None)
+        if self._serve_mode == "never":
+            self._enter(Phase.ASIDE, "gpu.serve is never")
+            return
         clock = asyncio.get_running_loop().time
         delay = _FIRST_RETRY_SECONDS
         while True:
@@ -103,7 +113,7 @@ class Plugin:
         # A starting kubelet deletes all sockets before it listens, so ours is safe only from then on.
         elif error := sockets.connect_error(kubelet):
             self._enter(Phase.WAITING, f"cannot reach the kubelet at {kubelet}: {error.strerror or error}")
-        elif rival := await self._rivals.reason_to_stand_aside():
+        elif self._serve_mode == "auto" and (rival := await self._rivals.reason_to_stand_aside()):
             self._enter(Phase.ASIDE, rival)
         else:
             await self._serve(kubelet, path)
@@ -142,8 +152,13 @@ class Plugin:
     async def _follow(self, service: Service, sockets_intact: Callable[[], bool]) -> None:
         self._displaced = False
         self._enter(Phase.SERVING, "it is registered")
-        while not self._lost.is_set() and sockets_intact() and not self._rivals.listening():
+        while (
+            not self._lost.is_set()
+            and sockets_intact()
+            and not (self._serve_mode == "auto" and self._rivals.listening())
+        ):
             if not self._displaced:
+                self._enter(Phase.SERVING, "it is registered")
                 service.advertise(self.pool)
                 await self._pause(None)
             elif reason := await self._rivals.reason_to_stand_aside():
@@ -162,10 +177,14 @@ class Plugin:
 
     def _count(self, granted: bool) -> None:
         self.allocations[granted] += 1
+        if self._displaced:
+            # The kubelet calls only the plugin that has the resource.
+            self._displaced = False
+            self.check()
 
     def _enter(self, phase: Phase, detail: str) -> None:
         if (phase, detail) != (self.phase, self.detail):
             self.phase, self.detail = phase, detail
-            level = logging.WARNING if phase is Phase.ASIDE else logging.INFO
+            level = logging.WARNING if phase is Phase.ASIDE and self._serve_mode == "auto" else logging.INFO
             log.log(level, f"plugin {phase}", extra={"resource": self.resource, "reason": detail})
             self._on_change()

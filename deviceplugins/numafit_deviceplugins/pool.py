@@ -1,14 +1,19 @@
 """A pool on one machine: its devices, and the IDs under which the kubelet knows them."""
 
+import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Literal
 
 from msgspec import Struct
 
-from numafit import chooser
-from numafit.machine import RdmaDevice
+from numafit import chooser, pairing
+from numafit.machine import Gpu, RdmaDevice
+from numafit.pairing import Partner
+from numafit.wiring import Wiring
 from numafit_deviceplugins.config import LimitsMode, PoolConfig
+from numafit_deviceplugins.toolkit import ToolkitDevice
 
 
 class Conditions(Struct, frozen=True, kw_only=True):
@@ -22,6 +27,10 @@ class Conditions(Struct, frozen=True, kw_only=True):
     """Why no CDI spec can be written."""
     flapping: frozenset[str] = frozenset()
     """RDMA devices whose link is up, and not yet trusted."""
+    held: frozenset[str] = frozenset()
+    """The IDs in the kubelet's checkpoint."""
+    libraries: Literal["auto", "cdi", "env"] = "auto"
+    toolkit: tuple[ToolkitDevice, ...] = ()
 
 
 class Member(Struct, frozen=True):
@@ -37,24 +46,37 @@ class Member(Struct, frozen=True):
     fault: str | None = None
     """Why it is unhealthy."""
     hcas: tuple[RdmaDevice, ...] = ()
+    gpu: Gpu | None = None
+    uuid: str | None = None
+    """Of the GPU, or of the MIG instance on it."""
+    toolkit: ToolkitDevice | None = None
+
+    @property
+    def is_mig(self) -> bool:
+        return self.gpu is not None and self.uuid != self.gpu.uuid
 
 
 class Pool(Struct, frozen=True, dict=True):
     config: PoolConfig
     members: tuple[Member, ...] = ()
     common_files: tuple[str, ...] = ()
-    ids_variable: str | None = None
-    """An environment variable that is to list the granted IDs."""
     skipped: tuple[tuple[str, str], ...] = ()
     """Devices that the pool selects and cannot serve, each with the reason."""
     limited: bool = False
     """No container starts without its rdma cgroup limits."""
     joining: bool = False
     """This is the companion resource through which containers join the devices of `config`."""
+    name: str | None = None
+    """The resource, where it is not the one in `config`."""
+    host_paths: Mapping[str, str] = {}
+    """Where the host has a device file, if not under the same path."""
+    wiring: Wiring | None = None
+    crowding: Mapping[str, int] = {}
+    """The slots of all limited pools on each HCA."""
 
     @property
     def resource(self) -> str:
-        return self.config.join if self.joining and self.config.join else self.config.resource
+        return self.name or self.config.resource
 
     @property
     def distinct(self) -> bool:
@@ -62,7 +84,9 @@ class Pool(Struct, frozen=True, dict=True):
 
     @property
     def needs_pre_start(self) -> bool:
-        return self.limited or self.joining
+        # A CNI plugin may rebind an exclusive device after Allocate, which can change its files.
+        exclusive_rdma = (self.config.devices, self.config.mode) == ("rdma", "exclusive")
+        return self.limited or self.joining or exclusive_rdma
 
     @cached_property
     def member_of(self) -> Mapping[str, Member]:
@@ -77,17 +101,20 @@ class Pool(Struct, frozen=True, dict=True):
         names = {self.member_of[slot].name for slot in ids}
         return tuple(member for member in self.members if member.name in names)
 
-    def prefer(self, available: Iterable[str], required: Sequence[str], size: int) -> list[str]:
+    def prefer(
+        self, offer: set[str], required: Sequence[str], size: int, partners: Sequence[Partner]
+    ) -> list[str]:
         """The IDs that a container should get. IDs that have left the pool are passed over."""
-        on_offer = set(available).difference(required)
-        offered = {member.name: on_offer.intersection(member.ids) for member in self.members}
+        offered = {member.name: offer.intersection(member.ids) for member in self.members}
+        counts = {name: len(slots) for name, slots in offered.items()}
         taken = Counter(self.member_of[slot].name for slot in required if slot in self.member_of)
-        picked = chooser.choose(
-            {name: len(slots) for name, slots in offered.items()}, taken, size - len(required)
-        )
+        if self.wiring:
+            picked = pairing.choose(self.wiring, counts, taken, size - len(required), partners)
+        else:
+            picked = chooser.choose(counts, taken, size - len(required))
         return [
             *required,
-            *(slot for name, count in picked.items() for slot in sorted(offered[name])[:count]),
+            *(slot for name, n in picked.items() for slot in heapq.nsmallest(n, offered[name])),
         ]
 
 

@@ -1,12 +1,15 @@
 """All the pools of a machine, and which of them each device joins."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from numafit import wiring
 from numafit.machine import Machine
+from numafit.wiring import Wiring
 from numafit_deviceplugins import gpu, rdma
 from numafit_deviceplugins.config import PoolConfig, cannot_share
 from numafit_deviceplugins.pool import Conditions, Member, Pool, numbered_ids
@@ -47,28 +50,58 @@ def select(configs: Sequence[PoolConfig], machine: Machine) -> Iterator[Selectio
 def build(
     configs: Sequence[PoolConfig], machine: Machine, conditions: Conditions = _UNKNOWN
 ) -> tuple[Pool, ...]:
-    """The same resources, in the same order, for any machine."""
+    """The same resources for any machine, but for those of MIG profiles."""
     selections = list(select(configs, machine))
     pools = []
     for config in configs:
         own = [each for each in selections if config.resource in each.pools]
+        clashes = [(each.device, each.clash) for each in own if each.clash]
         selected = [each.device for each in own if not each.clash]
-        pool = _KINDS[config.devices][1](config, machine, selected, conditions)
-        pool = replace(
-            pool,
-            common_files=(*pool.common_files, *config.extra_files),
-            skipped=(*pool.skipped, *((each.device, each.clash) for each in own if each.clash)),
-        )
-        pools.append(_needing_cdi(pool, conditions) if config.inject == "cdi" else pool)
+        for built in _KINDS[config.devices][1](config, machine, selected, conditions):
+            pool = replace(
+                built,
+                common_files=(*built.common_files, *config.extra_files),
+                skipped=(*built.skipped, *(() if built.name else clashes)),
+                wiring=_wiring(built, machine),
+            )
+            pools.append(_needing_cdi(pool, conditions) if config.inject == "cdi" else pool)
         if config.join:
-            pools.append(_needing_cdi(_companion(pool), conditions))
-    return tuple(pools)
+            pools.append(_needing_cdi(_companion(pools[-1]), conditions))
+    crowding = Counter[str]()
+    for member in (member for pool in pools if pool.limited for member in pool.members):
+        crowding.update({hca.name: len(member.ids) for hca in member.hcas})
+    return tuple(replace(pool, crowding=crowding) if pool.limited else pool for pool in pools)
+
+
+def _wiring(pool: Pool, machine: Machine) -> Wiring | None:
+    config, members = pool.config, pool.members
+    if not members or config.mode == "all" or not config.per_gpu:
+        return None
+    known = wiring.places((*(g.pci for g in machine.gpus), *(d.pci for d in machine.rdma if d.pci)))
+    places = [known[m.addresses[0]] if m.addresses else wiring.nowhere(at) for at, m in enumerate(members)]
+    # MIG instances cannot use NVLink.
+    whole = [(at, member.gpu) for at, member in enumerate(members) if member.gpu and not member.is_mig]
+    links = [
+        (a, b, count)
+        for (a, first), (b, second) in itertools.combinations(whole, 2)
+        if (count := first.nvlinks.get(second.pci.address))
+    ]
+    return Wiring(
+        "gpu" if config.devices == "gpu" else "hca",
+        tuple(member.name for member in members),
+        tuple(places),
+        tuple(links),
+        pack=config.sharing == "pack",
+        per_gpu=config.per_gpu,
+    )
 
 
 def _companion(pool: Pool) -> Pool:
     """It has no NUMA tag, so that joining constrains no container's placement."""
     ids = numbered_ids(_JOINERS_PER_DEVICE * len(pool.members))
-    return Pool(pool.config, (Member("join", ids, None, (), ()),) if ids else (), joining=True)
+    return Pool(
+        pool.config, (Member("join", ids, None, (), ()),) if ids else (), joining=True, name=pool.config.join
+    )
 
 
 def _needing_cdi(pool: Pool, conditions: Conditions) -> Pool:

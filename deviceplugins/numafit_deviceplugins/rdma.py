@@ -1,6 +1,6 @@
 """Pools of RDMA devices."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from numafit.machine import Machine, PciFunction, RdmaDevice
 from numafit_deviceplugins import selector
@@ -12,16 +12,18 @@ from numafit_deviceplugins.selector import Traits
 MOST_SLOTS_IN_A_POOL = 80_000
 UP = ("ACTIVE", "ACTIVE_DEFER")
 
-_NO_GUID = "0000:0000:0000:0000"
+# The second is what the InfiniBand SR-IOV CNI plugin leaves behind.
+_NO_GUID = ("0000:0000:0000:0000", "ffff:ffff:ffff:ffff")
 
 
 def traits(machine: Machine) -> dict[str, Traits]:
     """By RDMA name."""
     with_vfs = {function.physical_function for function in machine.pci}
-    return {device.name: _traits(device, with_vfs) for device in machine.rdma}
+    parents = _by_address(machine.rdma)
+    return {device.name: _traits(device, with_vfs, parents) for device in machine.rdma}
 
 
-def _traits(device: RdmaDevice, with_vfs: set[str | None]) -> Traits:
+def _traits(device: RdmaDevice, with_vfs: set[str | None], parents: Mapping[str, RdmaDevice]) -> Traits:
     function = device.pci or PciFunction("")
     values: dict[str, Iterable[str | None]] = {
         "vendors": [function.vendor],
@@ -40,11 +42,18 @@ def _traits(device: RdmaDevice, with_vfs: set[str | None]) -> Traits:
         virtual=device.is_virtual_function,
         vf_index=function.vf_index,
         has_vfs=function.address in with_vfs,
-        rate=max((port.rate_gbps for port in device.ports if port.rate_gbps), default=None),
+        # A VF's link may not come up until a pod has it.
+        rate=_rate(device) or _rate(parents.get(function.physical_function or "")),
     )
 
 
-def build(config: PoolConfig, machine: Machine, selected: Sequence[str], conditions: Conditions) -> Pool:
+def _rate(device: RdmaDevice | None) -> float | None:
+    return max((port.rate_gbps for port in (device.ports if device else ()) if port.rate_gbps), default=None)
+
+
+def build(
+    config: PoolConfig, machine: Machine, selected: Sequence[str], conditions: Conditions
+) -> Iterator[Pool]:
     names = _stable_names(machine.rdma)
     faults = link_faults(machine)
     devices = [device for device in machine.rdma if device.name in selected]
@@ -71,7 +80,7 @@ def build(config: PoolConfig, machine: Machine, selected: Sequence[str], conditi
         members = [_as_one(members, config)]
     mode = config.limits or conditions.limits
     limited = mode == "required" or (mode == "auto" and not conditions.limits_problem)
-    return Pool(
+    yield Pool(
         config,
         tuple(members),
         (machine.rdma_cm,) if machine.rdma_cm else (),
@@ -96,7 +105,7 @@ def link_faults(machine: Machine) -> dict[str, str]:
 
 def _awaits_its_cni(device: RdmaDevice) -> bool:
     """An idle VF is down until a CNI plugin sets its interface up or, on InfiniBand, gives it a GUID."""
-    return device.guid == _NO_GUID or all(port.physical_state == "Disabled" for port in device.ports)
+    return device.guid in _NO_GUID or all(port.physical_state == "Disabled" for port in device.ports)
 
 
 def _dead_ports(device: RdmaDevice) -> str | None:
@@ -109,9 +118,11 @@ def _dead_ports(device: RdmaDevice) -> str | None:
 def _fault(
     device: RdmaDevice, config: PoolConfig, faults: Mapping[str, str], conditions: Conditions
 ) -> str | None:
+    if device.away == "trace" and not (device.pci and device.pci.address in conditions.held):
+        return f"{device.name} has vanished, and no pod has it"
     if device.away and config.mode == "exclusive":
         return None
-    if device.away == "device":
+    if not device.is_here:
         return f"{device.name} is in another network namespace"
     if device.name in conditions.flapping:
         return f"{device.name}: its link keeps going down, and must stay up for a while"

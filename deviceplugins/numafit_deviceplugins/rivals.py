@@ -20,7 +20,10 @@ _SELF_REGISTRATION_SECONDS = 1.0
 class Rivals:
     """`is_served(resource)` says whether the kubelet has healthy devices of a resource."""
 
-    def __init__(self, directory: Path, resource: str, is_served: Callable[[str], Awaitable[bool]]) -> None:
+    def __init__(
+        self, directory: Path, resource: str, is_served: Callable[[str], Awaitable[bool]], *, of_gpus: bool
+    ) -> None:
+        self._of_gpus = of_gpus
         self._directory = directory
         self._resource = resource
         self._is_served = is_served
@@ -29,17 +32,19 @@ class Rivals:
         self._reconnected: object = None
 
     def listening(self) -> str | None:
-        return sockets.live_rival(self._directory, self._resource)
+        """A GPU that is served under two names would be handed out twice, so any GPU plugin counts."""
+        same_name = sockets.live_rival(self._directory, self._resource)
+        return same_name or (sockets.live_gpu_plugin(self._directory) if self._of_gpus else None)
 
     async def reason_to_stand_aside(self) -> str | None:
         """Only for times when the devices that the kubelet has cannot be ours."""
         kubelet = sockets.identity(self._directory / sockets.KUBELET_SOCKET)
         name, served = self.listening(), await self._is_served(self._resource)
-        if name and not served:
+        if name and not served and name == sockets.live_rival(self._directory, self._resource):
             await self._reconnect(name, kubelet)
         if name or served:
             self._seen_with, self._missing_since = kubelet, None
-            return f"the plugin at {name} serves it" if name else "another plugin serves it"
+            return f"the plugin at {name} serves these devices" if name else "another plugin serves it"
         if self._seen_with not in (None, kubelet):
             now = asyncio.get_running_loop().time()
             self._missing_since = self._missing_since or now

@@ -21,6 +21,7 @@ _LINK_LAYERS |= {"roce": "ethernet", "unknown": "unknown"}
 _RANGES = re.compile(r"[0-9]{1,5}(-[0-9]{1,5})?(,[0-9]{1,5}(-[0-9]{1,5})?)*")
 _SHORT_ADDRESS = re.compile(r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_UNKNOWN_RATE = "its rate is unknown until a link is up"
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -74,12 +75,12 @@ def p_key(number: int) -> str:
     return f"0x{number & 0x7FFF:04x}"
 
 
-def mismatch(selector: Selector, device: Traits) -> str | None:
-    """Why the selector does not take the device, or None if it does."""
-    return next(_mismatches(selector, device), None)
+def mismatch(selector: Selector, device: Traits, *, if_unknown: str | None = _UNKNOWN_RATE) -> str | None:
+    """Why the selector does not take the device, or None if it does. `if_unknown` is for its rate."""
+    return next(_mismatches(selector, device, if_unknown), None)
 
 
-def _mismatches(selector: Selector, device: Traits) -> Iterator[str]:
+def _mismatches(selector: Selector, device: Traits, if_unknown: str | None) -> Iterator[str]:
     function = "virtual" if device.virtual else "physical"
     if selector.function not in ("any", function):
         yield f"it is a {function} function"
@@ -94,7 +95,7 @@ def _mismatches(selector: Selector, device: Traits) -> Iterator[str]:
     if (low, high) == (None, None):
         return
     if device.rate is None:
-        yield "its rate is unknown until a link is up"
+        yield from [if_unknown] if if_unknown else []
     elif low is not None and device.rate < low:
         yield f"its rate, {device.rate:g} Gb/s, is below minRate"
     elif high is not None and device.rate > high:

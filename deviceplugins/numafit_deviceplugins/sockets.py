@@ -14,7 +14,8 @@ from numafit_proto import deviceplugin_pb2_grpc as rpc
 KUBELET_SOCKET = "kubelet.sock"
 _OURS = "numafit-*.sock"
 # A socket does not say which resource it serves, so other plugins are known by their sockets' names.
-_RIVALS = {"nvidia.com/gpu": ("nvidia-gpu.sock", "nvidia.sock", "nvidiaGPU*.sock")}
+_OLDER_NAMES = {"nvidia.com/gpu": ("nvidia.sock", "nvidiaGPU*.sock")}
+_GPU_PLUGINS = ("nvidia-gpu*.sock", "nvidia-mig-*.sock", *_OLDER_NAMES["nvidia.com/gpu"])
 
 # The kubelet itself allows 10 s for dialling back.
 _REGISTER_SECONDS = 12
@@ -77,5 +78,16 @@ def remove_abandoned(directory: Path) -> None:
 
 def live_rival(directory: Path, resource: str) -> str | None:
     """The socket of another vendor's running plugin for this resource."""
-    paths = (path for pattern in _RIVALS.get(resource, ()) for path in directory.glob(pattern))
+    vendor, _, name = resource.partition("/")
+    own_name = (f"nvidia-{name}.sock",) if vendor == "nvidia.com" else ()
+    return _live(directory, (*own_name, *_OLDER_NAMES.get(resource, ())))
+
+
+def live_gpu_plugin(directory: Path) -> str | None:
+    """The socket of a running plugin that serves the node's GPUs, under whatever name."""
+    return _live(directory, _GPU_PLUGINS)
+
+
+def _live(directory: Path, patterns: tuple[str, ...]) -> str | None:
+    paths = (path for pattern in patterns for path in directory.glob(pattern))
     return next((path.name for path in paths if connect_error(path) is None), None)

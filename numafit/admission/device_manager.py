@@ -1,6 +1,6 @@
 """The device manager: its hints, and every way in which it may give a container devices."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -63,7 +63,9 @@ def shortage(stock: Stock, wanted: int) -> Refused | None:
     return wording.too_little(resource.name, wanted, free) if free < wanted else None
 
 
-def picks(stock: Stock, wanted: int, mask: int) -> tuple[Slots, Slots, int]:
+def picks(
+    stock: Stock, wanted: int, mask: int, choose: Callable[[Slots, Slots, int], Slots] = chooser.choose
+) -> tuple[Slots, Slots, int]:
     """The slots that are certain, those from which the rest is drawn at random, and the size of that draw."""
     reusable, resource = stock.reusable, stock.resource
     needed = wanted - sum(reusable.values())
@@ -78,7 +80,7 @@ def picks(stock: Stock, wanted: int, mask: int) -> tuple[Slots, Slots, int]:
         offered = {d.name: d.free for d in resource.devices if d.free and d.name not in offered}
     if not resource.predictable:
         return certain, offered, needed
-    chosen = chooser.choose(offered, certain, needed)
+    chosen = choose(offered, certain, needed)
     return added(certain, chosen) if certain else chosen, {}, 0
 
 
@@ -132,7 +134,7 @@ def give(stock: Stock, slots: Slots, *, plain_init: bool) -> Stock:
         for d in resource.devices
     ]
     return Stock(
-        Resource(resource.name, tuple(devices), resource.predictable, resource.distinct),
+        Resource(resource.name, tuple(devices), resource.predictable, resource.distinct, resource.wiring),
         added(stock.held, fresh) if stock.held else fresh,
         reusable,
     )

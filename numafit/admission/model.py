@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from numafit.admission import device_manager, permanence, requests, rules, wording
+from numafit.admission import device_manager, paired, permanence, requests, rules, wording
 from numafit.admission.attempt import Attempt
 from numafit.admission.device_manager import Slots
 from numafit.admission.requests import Request, Requests
@@ -47,10 +47,12 @@ def admit(state: NodeState, demand: Demand) -> Verdict:
                 container=cause.container,
                 permanent=True,
             )
-    elif walk.drawn or walk.doubled:
+    elif walk.drawn or walk.doubled or walk.apart is not None:
         varies = bool(walk.drawn)
         doubled = tuple(sorted(walk.doubled))
-        verdict = replace(verdict, exact=verdict.exact and not varies, varies=varies, doubled=doubled)
+        verdict = replace(
+            verdict, exact=verdict.exact and not varies, varies=varies, doubled=doubled, apart=walk.apart
+        )
     unmodelled = walk.unmodelled()
     return replace(verdict, unmodelled=unmodelled) if unmodelled else verdict
 
@@ -74,6 +76,7 @@ class _Walk:
         "_detail",
         "_requests",
         "_seen",
+        "apart",
         "courses",
         "doubled",
         "drawn",
@@ -94,6 +97,7 @@ class _Walk:
         self.drawn = ""
         """A resource whose slots were drawn at random."""
         self.doubled: set[str] = set()
+        self.apart: int | None = None
 
     def unmodelled(self) -> tuple[str, ...]:
         start = self.start
@@ -155,8 +159,12 @@ class _Walk:
         """The container's devices on this course. Other draws that are worth following become a fork."""
         devices: dict[str, Slots] = {}
         open_draws: list[tuple[str, Slots, int]] = []
+        wired = False
         for name, wanted in request.devices:
             if not wanted or (stock := attempt.stocks.get(name)) is None:
+                continue
+            wired |= stock.resource.wiring is not None
+            if paired.is_paired(stock.resource):
                 continue
             devices[name], offered, count = device_manager.picks(stock, wanted, attempt.mask)
             if wanted > 1 and stock.resource.distinct:
@@ -173,13 +181,30 @@ class _Walk:
             else:
                 first = next(device_manager.draws(stock.resource, offered, count, by_locality=True))
                 devices[name] = device_manager.added(devices[name], first)
-        if not open_draws:
-            return devices
+        pairs = self._paired(attempt, request) if wired else ({},)
+        if not open_draws and len(pairs) == 1:
+            return {**devices, **pairs[0]}
         origin = attempt.fork()
-        others = self._combined(origin, devices, open_draws)
+        others = (each for pair in pairs for each in self._combined(origin, {**devices, **pair}, open_draws))
         self.forks.append((origin, pinned, others))
         self.forked = True
         return next(others)
+
+    def _paired(self, attempt: Attempt, request: Request) -> Sequence[paired.Grants]:
+        """The outcomes for our GPUs and HCAs that are worth following."""
+        stocks = attempt.stocks
+        found = paired.outcomes(stocks, request.devices, attempt.mask)
+        if found.apart is not None:
+            self.apart = max(found.apart, self.apart or 0)
+        for grants in found.grants:
+            for name, slots in grants.items():
+                if stocks[name].resource.distinct and max(slots.values()) > 1:
+                    self.doubled.add(name)
+        if len(found.grants) == 1:
+            return found.grants
+        self.drawn = next(iter(found.grants[0]))
+        again = any(stocks[name].resource.wiring for name in request.asked_again if name in stocks)
+        return found.grants if again or self._detail is not _Detail.VERDICT else found.grants[:1]
 
     def _is_noticed(self, attempt: Attempt, request: Request, name: str) -> bool:
         if self._detail is not _Detail.VERDICT:

@@ -40,6 +40,8 @@ class Admitted(Struct, frozen=True):
     """The above is only one of the possible outcomes."""
     lingers: bool = False
     """Until its init containers have finished, the pod holds more memory than `next_state` shows."""
+    apart: int | None = None
+    """The greatest `Distance` that may lie between a GPU and its HCA. None if no container has a pair."""
 
 
 class Refused(Struct, frozen=True):

@@ -6,14 +6,15 @@ added within a version; any other change needs a new one.
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from numafit import cpuset
 from numafit.node import Core, CpuLayout, Device, Holding, MemoryBlock, NodeState, Resource
 from numafit.policy import Policy
+from numafit.wiring import Place, Wiring
 
 CURRENT_VERSION = "1"
 
@@ -24,6 +25,7 @@ RESERVED_CPUS = "numafit.io/reserved-cpus"
 FREE_CPUS = "numafit.io/free-cpus"
 MEMORY_GROUPS = "numafit.io/memory-groups"
 DEVICES = "numafit.io/devices"
+WIRING = "numafit.io/wiring"
 PODS = "numafit.io/pods"
 GAPS = "numafit.io/gaps"
 
@@ -66,6 +68,14 @@ class _Resource(Struct, omit_defaults=True):
     distinct: bool = False
 
 
+class _Wiring(Struct, omit_defaults=True, rename="camel"):
+    role: Literal["gpu", "hca"]
+    places: dict[str, Place]
+    nvlinks: list[tuple[str, str, int]] = []
+    pack: bool = False
+    per_gpu: Annotated[int, Meta(ge=1)] = 1
+
+
 class _Block(Struct, array_like=True):
     type: str
     size: int
@@ -97,6 +107,7 @@ def encode(state: NodeState) -> dict[str, str]:
         FREE_CPUS: cpuset.render(state.free_cpus),
         MEMORY_GROUPS: _json({zone: group for zone, group in groups.items() if group.blocks}),
         DEVICES: _json({resource.name: _encode_resource(resource) for resource in state.resources}),
+        WIRING: _json({r.name: _encode_wiring(r.wiring) for r in state.resources if r.wiring}),
         PODS: _json({uid: _encode_holding(state.pods[uid]) for uid in sorted(state.pods)}),
         GAPS: _json(state.gaps),
     }
@@ -128,6 +139,12 @@ def _encode_cores(layout: CpuLayout) -> str:
 def _encode_resource(resource: Resource) -> _Resource:
     devices = [_Device(d.name, d.numa, d.slots, d.free, d.unhealthy) for d in resource.devices]
     return _Resource(devices, resource.predictable, resource.distinct)
+
+
+def _encode_wiring(wiring: Wiring) -> _Wiring:
+    links = [(wiring.names[a], wiring.names[b], count) for a, b, count in wiring.links]
+    places = dict(zip(wiring.names, wiring.places, strict=True))
+    return _Wiring(wiring.role, places, links, wiring.pack, wiring.per_gpu)
 
 
 def _encode_holding(holding: Holding) -> _Holding:
@@ -174,11 +191,26 @@ def decode_memory_groups(text: str) -> Mapping[int, MemoryGroup]:
     return _load(MEMORY_GROUPS, text, dict[int, MemoryGroup])
 
 
-def decode_resources(text: str) -> tuple[Resource, ...]:
-    return tuple(
-        Resource(name, _decode_devices(stored.devices), stored.predictable, stored.distinct)
-        for name, stored in sorted(_load(DEVICES, text, dict[str, _Resource]).items())
-    )
+def decode_resources(text: str, wiring_text: str) -> tuple[Resource, ...]:
+    wirings = _decode_wirings(wiring_text)
+    resources = []
+    for name, stored in sorted(_load(DEVICES, text, dict[str, _Resource]).items()):
+        wiring = wirings.get(name)
+        if wiring and wiring.names != tuple([device.name for device in stored.devices]):
+            raise ValueError(f"{WIRING} and {DEVICES} list different devices of {name}")
+        devices = _decode_devices(stored.devices)
+        resources.append(Resource(name, devices, stored.predictable, stored.distinct, wiring))
+    return tuple(resources)
+
+
+@lru_cache(maxsize=256)
+def _decode_wirings(text: str) -> Mapping[str, Wiring]:
+    wirings = {}
+    for resource, stored in _load(WIRING, text, dict[str, _Wiring]).items():
+        names, places = tuple(stored.places), tuple(stored.places.values())
+        links = tuple((names.index(a), names.index(b), count) for a, b, count in stored.nvlinks)
+        wirings[resource] = Wiring(stored.role, names, places, links, stored.pack, stored.per_gpu)
+    return wirings
 
 
 def _decode_devices(devices: Iterable[_Device]) -> tuple[Device, ...]:

@@ -96,7 +96,9 @@ def decode(topology: schema.Topology) -> NodeState:
             zones=decode_zones(topology, attributes.decode_memory_groups(values[attributes.MEMORY_GROUPS])),
             cpus=attributes.decode_layout(values[attributes.CORES], values[attributes.RESERVED_CPUS]),
             free_cpus=cpuset.parse(values[attributes.FREE_CPUS]),
-            resources=attributes.decode_resources(values[attributes.DEVICES]),
+            resources=attributes.decode_resources(
+                values[attributes.DEVICES], values.get(attributes.WIRING, "{}")
+            ),
             pods=attributes.decode_pods(values[attributes.PODS]),
             gaps=attributes.decode_gaps(values[attributes.GAPS]),
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec import Struct
 
+from numafit import demand as demands
 from numafit.errors import InputError
 from numafit.kube.client import Client
 from numafit_scheduler import order, preemption, shortlist
@@ -91,6 +92,7 @@ class Extender:
         demand, cache = record.demand, self.cache
         if not demand.may_need_alignment:
             return Filtered(names)
+        demands.check_wishes(pod.wishes)
         strategy = self._settings.strategy_for(pod.metadata.annotations)
         offered = set(names)
         if (earlier := self.binder.in_doubt(record.uid)) and earlier in offered:
@@ -101,7 +103,7 @@ class Extender:
             cache.reserve(record.uid, passed[0], demand, lifetime)
         elif passed:
             self._undecided = record.uid, asyncio.Event()
-        elif self._last_resort:
+        elif self._last_resort and demand.pair_within is None:
             passed = sorted(offered - cache.index.nodes.keys())
         if passed:
             return Filtered(passed)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from numafit.admission import Admitted, Refused, Verdict, admit
 from numafit.demand import Demand
 from numafit.node import NodeState
-from numafit_scheduler import room, scoring
+from numafit_scheduler import closeness, room, scoring
 from numafit_scheduler.settings import Strategy
 
 # Memory stays bounded whatever shapes come: a ranking takes about 130 bytes a node, and a verdict 2 KiB.
@@ -27,6 +27,8 @@ _UNFIT = 1e6
 _UNSERVED = 1e4
 # An estimate is exact for a pod of one container in one zone. For others, this many nodes are compared.
 _SECOND_OPINIONS = 4
+# An estimate takes a node's closest pair to be free. So many that turn out otherwise are looked past.
+_FAR_PAIRS = 32
 
 DOUBLED = "DevicesNotDistinct"
 REFUSED_BEFORE = "RefusedBefore"
@@ -163,7 +165,7 @@ class Index:
             ranking.move(name, _UNFIT + (1 if before.hardware in ranking.never else 0))
             return None
         cost = scoring.cost(strategy, before, room.free_in(before.hardware, verdict.next_state))
-        cost += _UNSERVED * room.need(before.hardware, demand).unserved
+        cost += _UNSERVED * room.need(before.hardware, demand).unserved + closeness.cost(verdict.apart)
         ranking.move(name, cost)
         ranking.confirmed.add(name)
         return Fit(name, cost, verdict)
@@ -180,11 +182,13 @@ class Index:
         """None only if no offered node will do."""
         best = None
         seen: set[str] = set()
+        opinions = 0.0
         for estimate, name in _in_order(self._ranking(demand, strategy)):
-            if estimate >= _UNFIT or (best and (best.cost <= estimate or len(seen) >= _SECOND_OPINIONS)):
+            if estimate >= _UNFIT or (best and (best.cost <= estimate or opinions >= _SECOND_OPINIONS)):
                 break
             if name in offered and name not in seen and (fit := self.confirm(name, demand, strategy)):
                 seen.add(name)
+                opinions += _SECOND_OPINIONS / _FAR_PAIRS if closeness.cost(fit.admitted.apart) else 1
                 if best is None or fit.cost < best.cost:
                     best = fit
         return best
@@ -231,9 +235,11 @@ class Index:
 
 
 def strictly(verdict: Verdict, demand: Demand) -> Verdict:
-    """The kubelet counts slots, so that N units are N different devices is ours to enforce."""
-    if isinstance(verdict, Refused) or not verdict.doubled:
+    """The kubelet counts slots, so N units being N different devices is ours to enforce, and so are pairs."""
+    if isinstance(verdict, Refused):
         return verdict
+    if not verdict.doubled:
+        return closeness.refusal(verdict, demand) or verdict
     resource = verdict.doubled[0]
     wanted = max(dict(container.devices).get(resource, 0) for container in demand.containers)
     given = max(len(placement.devices.get(resource, ())) for placement in verdict.placements)
@@ -262,7 +268,11 @@ def _estimate(before: room.Room, demand: Demand, strategy: Strategy, graded: boo
     wanted = room.need(before.hardware, demand)
     if not room.allows(before, wanted):
         return _UNFIT + room.shortfall(before, wanted) if graded else _UNFIT
-    return scoring.cost(strategy, before, room.likely_after(before, wanted)) + _UNSERVED * wanted.unserved
+    return (
+        scoring.cost(strategy, before, room.likely_after(before, wanted))
+        + _UNSERVED * wanted.unserved
+        + wanted.distance_cost
+    )
 
 
 # Nodes pass through the same counts again and again. A new shape goes round this, so as not to flush it.

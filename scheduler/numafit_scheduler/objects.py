@@ -34,8 +34,12 @@ class Pod(Object, frozen=True):
     status: _PodStatus = _PodStatus()
 
     @property
+    def wishes(self) -> PodSpec:
+        return demands.annotated(self.spec, self.metadata.annotations)
+
+    @property
     def demand(self) -> Demand:
-        return demands.of(self.spec, self.status.qos_class)
+        return demands.of(self.wishes, self.status.qos_class)
 
 
 class PodRecord(Struct, frozen=True, gc=False):

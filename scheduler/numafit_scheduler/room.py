@@ -11,6 +11,7 @@ from numafit import demand as demands
 from numafit.demand import Amounts, ContainerDemand, Demand
 from numafit.node import CPU, CpuLayout, NodeState, is_memory
 from numafit.policy import Policy
+from numafit_scheduler import closeness
 
 Counts = tuple[int, ...]
 """One number for each of the hardware's columns."""
@@ -31,6 +32,7 @@ class Kind(Struct, frozen=True, cache_hash=True):
     """Resources whose units are different devices, with the most devices in one zone and in the node."""
     regular: bool
     """Each device of a column is in exactly one zone, so the zones add up to the node."""
+    wirings: closeness.Wirings = ()
 
 
 class Hardware(Struct, frozen=True, cache_hash=True):
@@ -61,6 +63,8 @@ class Need(Struct, frozen=True):
     impossible: bool
     unserved: bool
     """No plugin here serves one of its resources. Admission passes over that; kube-scheduler seldom does."""
+    distance_cost: float = 0.0
+    """What the closest pairs of this hardware cost."""
 
 
 def of(state: NodeState) -> Room:
@@ -69,6 +73,7 @@ def of(state: NodeState) -> Room:
         state.cpus,
         tuple([(zone.id, tuple([(m.type, m.allocatable) for m in zone.memory])) for zone in state.zones]),
         tuple([(r.name, r.distinct, tuple([(d.numa, d.slots) for d in r.devices])) for r in state.resources]),
+        closeness.wirings(state),
     )
     return Room(hardware, free_in(hardware, state))
 
@@ -102,6 +107,7 @@ def _hardware(
     cpus: CpuLayout,
     zones: tuple[tuple[int, Amounts], ...],
     resources: _Resources,
+    wirings: closeness.Wirings,
 ) -> Hardware:
     ids = tuple(number for number, _ in zones)
     capacity: dict[str, list[int]] = {}
@@ -122,7 +128,7 @@ def _hardware(
                 distinct.append((name, max(map(len, local)), len(devices)))
     served = frozenset(name for name, _, _ in resources)
     return Hardware(
-        _shared(Kind(policy, tuple(capacity), served, tuple(distinct), regular)),
+        _shared(Kind(policy, tuple(capacity), served, tuple(distinct), regular, wirings)),
         tuple(zip(*capacity.values(), strict=True)),
         cpus,
         resources,
@@ -182,7 +188,13 @@ def _need(kind: Kind, demand: Demand) -> Need:
     unserved = any(
         amount and name not in kind.served for each in demand.containers for name, amount in each.devices
     )
-    return Need(counts(lasting), tuple(dict.fromkeys(narrow)), impossible, unserved)
+    return Need(
+        counts(lasting),
+        tuple(dict.fromkeys(narrow)),
+        impossible,
+        unserved,
+        closeness.cost(closeness.best(kind.wirings, demand)),
+    )
 
 
 def _aligned(container: ContainerDemand, *, pinned: bool) -> Iterator[tuple[str, int]]:

@@ -220,6 +220,62 @@ def test_a_link_that_flaps_is_announced_and_not_trusted_at_once(cluster, node):
     node.agent.restart()
 
 
+def test_limits_are_lifted_when_the_container_ends_and_are_back_before_it_restarts(cluster, node):
+    app = run(cluster, "ends", {HCA: 1}, restartPolicy="OnFailure")["app"]
+    node.end_container("ends", code=1)
+    again = wait_for(lambda: node.containers("ends")[1], "the restart")
+    assert again["rdma_limits"] == app["rdma_limits"]
+    wait_for(lambda: node.running_containers("ends"), "it to run")
+    node.end_container("ends")
+    lifted = dict.fromkeys(app["rdma_limits"], "hca_handle=max hca_object=max")
+    wait_for(lambda: cgroups.rdma_limits(node.root, app["uid"]) == lifted, "the limits to be lifted", 20)
+
+
+def test_a_dead_port_in_a_pool_of_all_is_announced_and_kept_from_ucx(cluster, node):
+    node.set_port_state("mlx5_3", "DOWN")
+    assert wait_for_event(cluster, "n0", "port 1 of mlx5_3 is down")["reason"] == "PortDown"
+    assert checks.metric(node, "numafit_rdma_port_active", device="mlx5_3", port="1") == 0
+    env = run(cluster, "whole", {ALL: 1})["app"]["env"]
+    assert ("mlx5_3" in env["NCCL_IB_HCA"], "mlx5_3" in env["UCX_NET_DEVICES"]) == (True, False)
+    node.set_port_state("mlx5_3", "ACTIVE")
+    checks.wait_for_amounts(node, HCA, {0: (40, 40, 40), 1: (40, 40, 40)})
+
+
+def test_another_plugin_with_the_same_ids_is_noticed_by_its_first_grant(cluster, node):
+    ours = checks.metric(node, "numafit_plugin_allocations_total", resource=ALL, result="granted")
+    rival = node.start_plugin(ALL, {slot: [] for slot in node.device_ids()[ALL]})
+    run(cluster, "theirs", {ALL: 1})
+    assert wait_for_event(cluster, "n0", f"another plugin serves {ALL}")["reason"] == "StandingAside"
+    wait_for(lambda: checks.metric(node, "numafit_rdma_limits_enforced", resource=ALL) == 0, "the metric")
+    rival.stop()
+    wait_for(lambda: checks.metric(node, "numafit_rdma_limits_enforced", resource=ALL), "our return")
+    cluster.wait_ready()
+    assert run(cluster, "ours", {ALL: 1})["app"]["rdma_limits"]
+    assert checks.metric(node, "numafit_plugin_allocations_total", resource=ALL, result="granted") == ours + 1
+
+
+def test_an_exclusive_container_does_not_start_with_a_file_that_has_become_anothers(cluster, node):
+    app = run(cluster, "swapped", {OWN: 1}, restartPolicy="Always")["app"]
+    classes = node.root / "sys/class/infiniband_verbs"
+    files = [classes / app["devices"][0].rpartition("/")[2] / "ibdev", classes / "uverbs23/ibdev"]
+
+    def swap():
+        for file, text in zip(files, [file.read_text() for file in reversed(files)], strict=True):
+            file.write_text(text)
+        # The kernel would have made the entries anew.
+        target = (classes / "uverbs23").readlink()
+        (classes / "draft").symlink_to(target)
+        (classes / "draft").replace(classes / "uverbs23")
+
+    swap()
+    try:
+        node.end_container("swapped")
+        wait_for_event(cluster, "swapped", "no longer belongs to the pod's rdma/own")
+        assert len(node.containers("swapped")) == 1
+    finally:
+        swap()
+
+
 def test_port_errors_are_exported(node):
     (node.root / "sys/class/infiniband/mlx5_2/ports/1/counters/symbol_error").write_text("17\n")
     labels = {"device": "mlx5_2", "port": "1"}

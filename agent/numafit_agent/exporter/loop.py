@@ -12,12 +12,13 @@ from numafit.kube.mirror import Mirror, whole
 from numafit.machine import Machine
 from numafit.node import NodeState
 from numafit.nrt import codec, schema
-from numafit_agent.exporter import state
+from numafit_agent.exporter import outlook, state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Pacer, Patience
 from numafit_agent.exporter.publisher import Publisher
 from numafit_agent.exporter.reader import Reader, UnsettledError
 from numafit_agent.kubelet.podresources import Allocatable
 from numafit_agent.objects import Node, Pod
+from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.plugin import Phase, Plugin
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Exporter:
         reader: Reader,
         *,
         plugins: Sequence[Plugin],
+        issuer: Issuer,
         machine: Callable[[], Machine],
         resync_seconds: float,
         on_refresh: Callable[[str, float], None],
@@ -51,6 +53,7 @@ class Exporter:
         self._name = name
         self._reader = reader
         self._plugins = plugins
+        self._issuer = issuer
         self._machine = machine
         self._on_refresh = on_refresh
         self._patience = Patience()
@@ -140,8 +143,12 @@ class Exporter:
             self.publisher.distrust()
         pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
         own_resources = {pool.resource for pool in pools if pool.members}
+        recorded = self._issuer.ledger.read()
         reading = await self._reader.read(node, self.pods.objects, own_resources=own_resources)
-        result = state.build(reading, self._machine(), pools, self._recollection)
+        aside = [plugin.pool for plugin in self._plugins if plugin.phase is Phase.ASIDE]
+        result = state.build(reading, self._machine(), pools, self._recollection, aside=aside)
+        # Before the NRT is written, so that the scheduler never counts on more than the plugins know.
+        self._issuer.learn(outlook.of(recorded, reading, result, aside))
         self._outlast(result.doubts, reading.allocatable)
         published = result.with_doubts_as_gaps()
         await self.publisher.publish(node, codec.encode(published, result.pod_names))
@@ -188,6 +195,9 @@ class Exporter:
             )
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        # A static pod outlives its mirror.
+        if old and old.kubelet_uid == old.metadata.uid and (new is None or new.finished):
+            self._issuer.forget(old.kubelet_uid)
         # A new pod wakes nothing: the kubelet is admitting it just now, the worst moment for a List.
         if new is None or (old and old.metadata.deletion_timestamp != new.metadata.deletion_timestamp):
             self.pacer.hint()

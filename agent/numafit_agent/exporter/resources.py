@@ -25,6 +25,7 @@ class Tally(Struct, frozen=True):
 def tally(
     *,
     pools: Iterable[Pool],
+    aside: Iterable[Pool] = (),
     healthy: Mapping[str, Ids],
     held: Mapping[str, Ids],
     seen: Mapping[str, Ids],
@@ -33,17 +34,25 @@ def tally(
 ) -> Tally:
     """Health and use come from the kubelet alone, since it is the kubelet that admits."""
     ours = {pool.resource: pool for pool in pools if pool.members}
+    # Another plugin's devices are known one by one where it has the same IDs for them.
+    alike = {pool.resource: pool for pool in aside if healthy.get(pool.resource)}
     resources = []
     device_of = {}
     now_seen = {}
     gaps = []
     for name in sorted({*ours, *healthy, *held, *(seen.keys() & registered)}):
         good, taken = healthy.get(name, {}), held.get(name, {})
-        if (pool := ours.get(name)) and good.keys() <= pool.member_of.keys():
-            resources.append(_own(pool, good.keys(), taken.keys()))
+        capacity = int(quantity.parse(node_capacity.get(name, 0)))
+        pool = ours.get(name) or alike.get(name)
+        # If the other plugin has fewer, the rest would be taken for its unhealthy ones.
+        if (
+            pool
+            and good.keys() <= pool.member_of.keys()
+            and (name in ours or len(pool.member_of) in (len(good), capacity))
+        ):
+            resources.append(_own(pool, good.keys(), taken.keys(), predictable=name in ours))
             device_of[name] = {slot: pool.member_of[slot].name for slot in taken if slot in pool.member_of}
             continue
-        capacity = int(quantity.parse(node_capacity.get(name, 0)))
         # The Node's capacity counts unhealthy devices, and so tells them from ones that were removed.
         # One that is too low is out of date, as after a kubelet restart.
         now_seen[name] = known = (
@@ -57,7 +66,7 @@ def tally(
     return Tally(tuple(resources), device_of, now_seen, tuple(gaps))
 
 
-def _own(pool: Pool, healthy: Set[str], held: Set[str]) -> Resource:
+def _own(pool: Pool, healthy: Set[str], held: Set[str], *, predictable: bool) -> Resource:
     devices = []
     for member in pool.members:
         good = healthy & set(member.ids)
@@ -65,7 +74,7 @@ def _own(pool: Pool, healthy: Set[str], held: Set[str]) -> Resource:
         devices.append(
             Device(member.name, numa, len(member.ids), len(good - held), len(member.ids) - len(good))
         )
-    return Resource(pool.resource, tuple(devices), predictable=True, distinct=pool.distinct)
+    return Resource(pool.resource, tuple(devices), predictable, predictable and pool.distinct, pool.wiring)
 
 
 def _by_locality(known: Ids, healthy: Set[str], held: Set[str], unplaced: int) -> tuple[Device, ...]:

@@ -50,8 +50,15 @@ class Result(Struct, frozen=True):
         return replace(self.state, gaps=(*self.state.gaps, *sorted(self.doubts)))
 
 
-def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Recollection) -> Result:
-    """Raises KubeletError if the kubelet has not finished starting."""
+def build(
+    reading: Reading,
+    machine: Machine,
+    pools: Iterable[Pool],
+    earlier: Recollection,
+    *,
+    aside: Iterable[Pool] = (),
+) -> Result:
+    """`aside` has our pools that others serve. Raises KubeletError if the kubelet is still starting."""
     checkpoints, allocatable = reading.checkpoints, reading.allocatable
     policy = _policy_in_force(reading)
     active = census.take(
@@ -69,6 +76,7 @@ def build(reading: Reading, machine: Machine, pools: Iterable[Pool], earlier: Re
                 held.setdefault(resource, {})[slot] = numa
     tally = resources.tally(
         pools=pools,
+        aside=aside,
         healthy=allocatable.devices,
         held=held,
         seen=earlier.devices,

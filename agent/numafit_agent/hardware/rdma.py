@@ -48,17 +48,20 @@ def netns_mode(tree: Tree) -> Literal["shared", "exclusive"] | None:
     return "shared" if shared in ("Y", "1") else "exclusive" if shared in ("N", "0") else None
 
 
-def refresh_ports(root: Path, devices: tuple[RdmaDevice, ...]) -> tuple[RdmaDevice, ...]:
+def refresh_ports(
+    root: Path, devices: tuple[RdmaDevice, ...], *, thorough: bool = False
+) -> tuple[RdmaDevice, ...]:
     """The devices with their ports' present state; the same tuple if none changed.
 
-    A port that has vanished gets the state None.
+    A port that has vanished gets the state None. Only a `thorough` look finds a new P_Key or rate on a port
+    whose state is the same.
     """
     prefix = str(root)
     stale = {
         (device.name, port.number)
         for device in devices
         for port in device.ports
-        if not _is_unchanged(prefix, device, port)
+        if thorough or not _is_unchanged(prefix, device, port)
     }
     if not stale:
         return devices

@@ -31,7 +31,7 @@ def complete(machine: Machine, memory: Memory) -> Machine:
         for key, device in memory.items():
             bound = device.pci and device.pci.driver and drivers.get(device.pci.address) == device.pci.driver
             if bound and not device.indirect and key not in seen:
-                devices.setdefault(device.name, replace(device, away="device"))
+                devices.setdefault(device.name, replace(device, away="trace"))
     return replace(machine, rdma=tuple(devices[name] for name in formats.in_natural_order(devices)))
 
 

@@ -43,7 +43,7 @@ def query(names: Collection[str]) -> tuple[Capacities, Source]:
 
 
 def askable(machine: Machine) -> tuple[str, ...]:
-    return tuple(device.name for device in machine.rdma if device.uverbs and device.away != "device")
+    return tuple(device.name for device in machine.rdma if device.uverbs and device.is_here)
 
 
 def merge(machine: Machine, capacities: Capacities, source: Source) -> Machine:

@@ -1,5 +1,6 @@
 """Plain files in the place of pods' cgroups. They hold what is written to them, and enforce nothing."""
 
+import contextlib
 from pathlib import Path
 
 _MOUNT = "sys/fs/cgroup"
@@ -15,12 +16,18 @@ def of_pod(root: Path, uid: str) -> Path:
     return root / _MOUNT / "kubepods" / f"pod{uid}"
 
 
-def create(root: Path, uid: str) -> None:
+def create(root: Path, uid: str, child: str) -> None:
+    """`child` is a sandbox's or a container's id."""
     folder = of_pod(root, uid)
     if folder.parent.is_dir():
-        folder.mkdir(exist_ok=True)
+        (folder / child).mkdir(parents=True)
         for name in ("rdma.max", "rdma.current"):
             (folder / name).touch()
+
+
+def remove(root: Path, uid: str, child: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        (of_pod(root, uid) / child).rmdir()
 
 
 def rdma_limits(root: Path, uid: str) -> dict[str, str]:

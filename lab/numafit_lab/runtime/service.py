@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import IPv4Address
 from itertools import count
 from pathlib import Path
@@ -32,6 +33,7 @@ class _Container:
     _status: cri.ContainerStatus
     exit_after_seconds: float
     exit_code: int
+    on_end: Callable[[], None]
 
     @property
     def status(self) -> cri.ContainerStatus:
@@ -47,6 +49,7 @@ class _Container:
             self._status.finished_at = time.time_ns()
             self._status.exit_code = code
             self._status.reason = "Error" if code else "Completed"
+            self.on_end()
 
 
 def _selected(labels: Mapping[str, str], selector: Mapping[str, str]) -> bool:
@@ -114,7 +117,6 @@ class RuntimeService(RuntimeServiceServicer):
             init_containers = self._init_containers(config.metadata.namespace, config.metadata.name)
         except NumafitError as error:
             context.abort(StatusCode.UNAVAILABLE, str(error))
-        cgroups.create(self._root, config.metadata.uid)
         namespaces = cri.Namespace(options=config.linux.security_context.namespace_options)
         with self._lock:
             status = cri.PodSandboxStatus(
@@ -129,6 +131,7 @@ class RuntimeService(RuntimeServiceServicer):
                 runtime_handler=request.runtime_handler,
             )
             self._sandboxes[status.id] = _Sandbox(status, init_containers)
+            cgroups.create(self._root, config.metadata.uid, status.id)
         return cri.RunPodSandboxResponse(pod_sandbox_id=status.id)
 
     def StopPodSandbox(
@@ -140,6 +143,8 @@ class RuntimeService(RuntimeServiceServicer):
             for container in self._containers.values():
                 if container.sandbox_id == request.pod_sandbox_id:
                     container.end(0)
+            if sandbox:
+                cgroups.remove(self._root, sandbox.status.metadata.uid, request.pod_sandbox_id)
         return cri.StopPodSandboxResponse()
 
     def RemovePodSandbox(
@@ -207,9 +212,15 @@ class RuntimeService(RuntimeServiceServicer):
             annotations=config.annotations,
             log_path=str(log),
         )
+        cgroup = self._root, record["uid"], status.id
+        cgroups.create(*cgroup)
         with self._lock, self._journal.open("ab", buffering=0) as journal:
             self._containers[status.id] = _Container(
-                request.pod_sandbox_id, status, exit_after_seconds, exit_code
+                request.pod_sandbox_id,
+                status,
+                exit_after_seconds,
+                exit_code,
+                partial(cgroups.remove, *cgroup),
             )
             journal.write(json.dumps(record).encode() + b"\n")
         return cri.CreateContainerResponse(container_id=status.id)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit import eligibility
-from numafit.demand import Demand
+from numafit.demand import PAIR_ANNOTATION, Demand
 from numafit.podspec import PodSpec, Toleration
 from numafit_scheduler.explain import answers, edits, remedies, victims, view
 from numafit_scheduler.explain.edits import Change
@@ -87,6 +87,10 @@ def _elsewhere(nodes: Sequence[NodeView], spec: PodSpec, demand: Demand) -> Iter
     """Lets the pod onto a node that it has shut out, or that shuts it out."""
     for node in nodes:
         if not eligibility.excluded(spec, answers.settled(node).facts):
+            loose = replace(spec, pair=None)
+            if spec.pair and view.takes(node, loose, replace(demand, pair_within=None)):
+                yield Advice(("unpair",), f"leave out the annotation {PAIR_ANNOTATION}", node.name)
+                return
             continue
         taints = [t for t in answers.settled(node).facts.taints if eligibility.repels(t, spec)]
         added = [Toleration(taint.key, "Exists", effect=taint.effect) for taint in taints]

@@ -50,7 +50,7 @@ class Report(Struct, frozen=True):
 
 def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
     """Raises InputError for an annotation that the extender would turn down."""
-    spec, status = subject.spec, subject.status
+    spec, status = demands.annotated(subject.spec, subject.annotations), subject.status
     demand = demands.of(spec, status.qos_class if status else None)
     binding = bindings.of(cache, subject, status, demand) if status and spec.node_name else None
     warnings = tuple(cautions.about_alignment(spec, demand))
@@ -102,6 +102,7 @@ def _stuck(nodes: list[NodeView], spec: PodSpec, fitting: set[str], *, everywher
 
 def _strategy(subject: Subject, demand: Demand, settings: Settings) -> Strategy:
     try:
+        demands.check_wishes(demands.annotated(subject.spec, subject.annotations))
         return settings.strategy_for(subject.annotations if demand.may_need_alignment else {})
     except InputError as error:
         raise InputError(f"{subject.kind} {subject.name} cannot be scheduled: {error}") from None

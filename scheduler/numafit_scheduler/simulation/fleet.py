@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from random import Random
+from typing import Literal
 
 from msgspec import Struct
 
 from numafit.errors import InputError
 from numafit.node import MEMORY, Core, CpuLayout, Device, Memory, NodeState, Resource, Zone
 from numafit.policy import Policy
+from numafit.wiring import Wiring
 from numafit.workload import GPU, HCA
 
 GIB = 1 << 30
@@ -79,9 +81,10 @@ def empty_node(machine: Machine, topology: str) -> NodeState:
         homes = [number for number in ids for _ in range(by_zone[number])]
         return tuple(Device(f"{prefix}{i:02}", (home,), slots, slots) for i, home in enumerate(homes))
 
+    gpus, hcas = devices("gpu", machine.gpus, 1), devices("hca", machine.hcas, _SLOTS_PER_HCA)
     resources = (
-        Resource(GPU, devices("gpu", machine.gpus, 1), predictable=True),
-        Resource(HCA, devices("hca", machine.hcas, _SLOTS_PER_HCA), predictable=True, distinct=True),
+        Resource(GPU, gpus, predictable=True, wiring=_wiring("gpu", gpus, machine.gpus, machine)),
+        Resource(HCA, hcas, True, distinct=True, wiring=_wiring("hca", hcas, machine.hcas, machine)),
     )
     return NodeState(
         Policy(topology, cpu_manager="static", memory_manager="Static"),
@@ -90,6 +93,18 @@ def empty_node(machine: Machine, topology: str) -> NodeState:
         frozenset(cpu for core in layout.cores for cpu in core.cpus) - layout.reserved,
         tuple(resource for resource in resources if resource.devices),
     )
+
+
+def _wiring(
+    role: Literal["gpu", "hca"], devices: Sequence[Device], by_zone: Sequence[int], machine: Machine
+) -> Wiring:
+    """Each GPU has a switch of its own, and the HCAs of its zone are dealt out over those."""
+    switches = [
+        (zone, 100 * zone + (n * machine.gpus[zone] // count if machine.gpus[zone] else n))
+        for zone, count in enumerate(by_zone)
+        for n in range(count)
+    ]
+    return Wiring(role, tuple(d.name for d in devices), tuple((at, at, at, zone) for zone, at in switches))
 
 
 @cache

@@ -6,9 +6,11 @@ import pytest
 
 from numafit_agent import damping
 from numafit_agent.hardware import inventory, recall, verbs
+from numafit_agent.hardware import rdma as hardware
 from numafit_agent.store import Stored
 from numafit_deviceplugins import pools
 from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.pool import Conditions
 from numafit_deviceplugins.selector import Selector
 from numafit_lab import machines, sysfs
 from numafit_lab.sysfs import rdma
@@ -24,10 +26,13 @@ class Host:
         self.memory = {}
         sysfs.write_tree(MACHINE, root)
 
-    def members(self, config=VFS):
+    def members(self, config=VFS, conditions=None):
         machine = recall.complete(inventory.read_machine(self.root), self.memory)
         self.memory = recall.memorise(machine)
-        return {member.name: member for member in pools.build([config], machine)[0].members}
+        return {
+            member.name: member
+            for member in pools.build([config], machine, conditions or Conditions())[0].members
+        }
 
     def write(self, device, **files):
         for name, text in files.items():
@@ -59,6 +64,9 @@ def test_a_device_that_vanishes_whole_is_away_only_if_it_can_be(host, exclusive,
             shutil.rmtree(host.root / folder)
             (host.root / "sys/class").joinpath(*folder.split("/")[-2:]).unlink()
     assert (ADDRESS in host.members()) is stays
+    if stays:
+        assert "has vanished" in host.members()[ADDRESS].fault
+        assert host.members(conditions=Conditions(held=frozenset([ADDRESS])))[ADDRESS].fault is None
 
 
 def test_a_shared_device_in_another_namespace_is_unhealthy(host):
@@ -83,6 +91,25 @@ def test_an_idle_vf_whose_interface_is_down_is_as_healthy_as_its_parent(host):
     assert [member.fault for member in host.members().values()][:2] == [None, "mlx5_9: port 1 is DOWN"]
     host.write("mlx5_0", state="1: DOWN")
     assert host.members()[ADDRESS].fault == "mlx5_0: port 1 is DOWN"
+
+
+@pytest.mark.parametrize("guid", ["0000:0000:0000:0000", "ffff:ffff:ffff:ffff"])
+def test_an_infiniband_vf_with_no_guid_is_healthy_and_has_its_parents_rate(host, guid):
+    host.write(VF, state="1: DOWN", rate="10 Gb/sec (4X SDR)")
+    (host.root / f"sys/class/infiniband/{VF}/node_guid").write_text(guid)
+    assert host.members(PoolConfig("a/b", "rdma", select=(Selector(min_rate=400),)))[ADDRESS].fault is None
+
+
+def test_a_link_that_was_never_up_does_not_slip_past_an_exclusion_by_rate(host):
+    host.write("mlx5_0", state="1: DOWN")
+    members = host.members(PoolConfig("a/b", "rdma", exclude=(Selector(max_rate=100),)))
+    assert ("0000:14:00.0" in members, "0000:24:00.0" in members) == (False, True)
+
+
+def test_a_thorough_look_finds_a_new_partition(host):
+    devices = inventory.read_machine(host.root).rdma
+    host.write("mlx5_0", **{"pkeys/0": "0x8002"})
+    assert hardware.refresh_ports(host.root, devices, thorough=True)[0].ports[0].p_key == 0x8002
 
 
 def test_each_further_fall_doubles_the_wait_up_to_a_bound_and_calm_forgives():

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from numafit.machine import Machine, PciFunction, RdmaDevice
 from numafit_deviceplugins import ledger, pools
 from numafit_deviceplugins.cdi import GrantError
-from numafit_deviceplugins.cgroups import Cgroups
 from numafit_deviceplugins.config import PoolConfig
-from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.selector import Selector
+from tests.unit.deviceplugins.issuers import issuer
 
 CONFIGS = [
     PoolConfig("a.io/own-1", "rdma", join="a/join", sriov_env=True, select=(Selector(names=("d0", "d1")),)),
@@ -28,7 +27,7 @@ class Node:
     def __init__(self, folder):
         self.folder = folder
         self.entries = []
-        self.issuer = Issuer(folder, folder / "cdi", Cgroups(folder), lambda *_: set())
+        self.issuer = issuer(folder, folder)
         self.issuer.update(pools.build(CONFIGS, Machine(rdma=DEVICES)))
 
     def allocate(self, pod, container, resource, slot):

@@ -1,5 +1,7 @@
 """Limits and cgroup layouts, on plain files."""
 
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -8,7 +10,8 @@ from numafit_agent import notices
 from numafit_deviceplugins import cgroups, limits, pools
 from numafit_deviceplugins.cgroups import CgroupError, Cgroups
 from numafit_deviceplugins.config import UNLIMITED, PoolConfig
-from numafit_deviceplugins.ledger import Entry
+from numafit_deviceplugins.enforcer import Enforcer
+from numafit_deviceplugins.ledger import Entry, Records
 from numafit_deviceplugins.limits import Amounts
 from numafit_deviceplugins.pool import Conditions
 
@@ -16,6 +19,10 @@ UID = "0a1b-2c3d"
 HCA = RdmaDevice("mlx5_0", PciFunction("0000:01:00.0"), uverbs="/dev/infiniband/uverbs0")
 SHARED = PoolConfig("a/hca", "rdma", "shared", slots=10)
 AUTO = Conditions(limits="auto")
+
+
+def impose(found, uid, wanted):
+    found.mend(found.require(uid), wanted)
 
 
 def tree(folder, pod, *, unified=True):
@@ -42,7 +49,7 @@ def tree(folder, pod, *, unified=True):
 )
 def test_a_pods_cgroup_is_found_in_every_layout(tmp_path, version, place):
     wanted = {"a": Amounts(1, 2), "b": Amounts(3, UNLIMITED)}
-    tree(tmp_path, version + place, unified=not version).impose(UID, wanted)
+    impose(tree(tmp_path, version + place, unified=not version), UID, wanted)
     assert cgroups.read(tmp_path / version / place / "rdma.max") == wanted
 
 
@@ -53,7 +60,7 @@ def test_the_controller_is_enabled_from_the_top_down_where_the_file_is_missing(t
     for file in controls:
         file.touch()
     with pytest.raises(CgroupError, match=r"cannot read .*rdma\.max"):
-        found.impose(UID, {"a": Amounts(1, 1)})
+        impose(found, UID, {"a": Amounts(1, 1)})
     assert [file.read_text() for file in controls] == ["+rdma\n"] * 2
 
 
@@ -63,7 +70,7 @@ def test_a_write_that_is_accepted_and_not_kept_is_a_failure(tmp_path):
     file.unlink()
     file.symlink_to("/dev/null")
     with pytest.raises(CgroupError, match="did not keep the limit on a"):
-        found.impose(UID, {"a": Amounts(1, 1)})
+        impose(found, UID, {"a": Amounts(1, 1)})
 
 
 @pytest.mark.parametrize(("uid", "device"), [(f"x/../pod{UID}", "a"), (UID, "a hca_handle=max\nb")])
@@ -71,7 +78,7 @@ def test_odd_text_becomes_neither_a_path_nor_a_line(tmp_path, uid, device):
     found = tree(tmp_path, f"kubepods/pod{UID}")
     (tmp_path / "kubepods/podx").mkdir()
     with pytest.raises(CgroupError):
-        found.impose(uid, {device: Amounts(1, 1)})
+        impose(found, uid, {device: Amounts(1, 1)})
     assert set(cgroups.read(tmp_path / f"kubepods/pod{UID}/rdma.max").values()) == {
         Amounts(UNLIMITED, UNLIMITED)
     }
@@ -82,7 +89,7 @@ def test_odd_text_becomes_neither_a_path_nor_a_line(tmp_path, uid, device):
     [({}, 65536), ({"qp": 131072, "mr": 2**24}, 65536), ({"mr": 100_000}, 10_000), ({"qp": 256}, 4096)],
 )
 def test_the_default_is_a_slots_share_of_the_device_within_bounds(capacity, objects):
-    assert limits.per_slot(SHARED, replace(HCA, capacity=capacity)) == Amounts(1024, objects)
+    assert limits.per_slot(SHARED, replace(HCA, capacity=capacity), 10) == Amounts(1024, objects)
 
 
 def test_slots_add_up_and_an_unlimited_pool_lifts_the_limit():
@@ -107,3 +114,56 @@ def test_overcommit_is_warned_of(objects, reasons):
     machine = Machine(rdma=(replace(HCA, capacity={"qp": 400, "mr": 600}),))
     built = pools.build([replace(SHARED, hca_objects=objects)], machine, AUTO)
     assert [notice.reason for notice in notices.standing(built, machine, AUTO)] == reasons
+
+
+class Pod:
+    """One pod's cgroup, and the agents that come and go beside it."""
+
+    POOLS = {pool.resource: pool for pool in pools.build([SHARED], Machine(rdma=(HCA,)), AUTO)}  # noqa: RUF012
+    RECORDS = Records((Entry(UID, "app", "a/hca", {-1: ["0000:01:00.0::0"]}),))
+
+    def __init__(self, folder):
+        self.tree = tree(folder, f"kubepods/pod{UID}")
+        self.cgroup = folder / f"kubepods/pod{UID}"
+        self.stored = {}
+        (self.cgroup / "sandbox").mkdir()
+        self.restart_agent()
+
+    def restart_agent(self):
+        self.enforcer = Enforcer(self.tree, dict(self.stored), self.stored.update)
+        self.enforcer.restore(self.RECORDS, self.POOLS)
+
+    def step(self, action):
+        if action == "pre-start":
+            self.enforcer.impose({UID}, self.RECORDS, self.POOLS)
+        elif action == "restart":
+            self.restart_agent()
+        else:
+            (Path.mkdir if action[0] == "+" else Path.rmdir)(self.cgroup / action[1:])
+        self.enforcer.review(self.cgroup)
+        return "L" if self.tree.has_limits(self.cgroup) else "-"
+
+
+@pytest.mark.parametrize(
+    ("story", "limited"),
+    [
+        ("pre-start +app -app", "LL-"),
+        ("pre-start +init -init pre-start +app -app -sandbox", "LL-LL--"),
+        ("+sidecar pre-start +app -app pre-start -sidecar +app", "-LL-LLL"),
+        ("pre-start +a pre-start +b -a -b", "LLLLL-"),
+        ("pre-start +a pre-start -a +b", "LLLLL"),
+        ("pre-start -sandbox", "L-"),
+        ("pre-start +app restart -app restart", "LLL--"),
+        ("pre-start restart +app -app", "LLL-"),
+        ("+app restart pre-start +b -b -app -sandbox", "-LLLLL-"),
+    ],
+)
+def test_limits_hold_while_a_container_can_use_them_and_are_gone_before_the_cgroup(tmp_path, story, limited):
+    assert "".join(map(Pod(tmp_path).step, story.split())) == limited
+
+
+def test_a_pod_that_has_ended_does_not_hold_back_one_that_was_given_the_same_slot(tmp_path):
+    pod = Pod(tmp_path)
+    records = Records((*Pod.RECORDS.entries, replace(Pod.RECORDS.entries[0], pod="ended")))
+    pod.enforcer.impose({UID, "ended"}, records, Pod.POOLS)
+    assert pod.tree.has_limits(pod.cgroup)

@@ -8,13 +8,12 @@ import grpc
 import pytest
 
 from numafit_deviceplugins import sockets
-from numafit_deviceplugins.cgroups import Cgroups
 from numafit_deviceplugins.config import PoolConfig
-from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.plugin import Phase, Plugin
 from numafit_deviceplugins.pool import Member, Pool
 from numafit_proto import deviceplugin_pb2 as pb
 from numafit_proto import deviceplugin_pb2_grpc as rpc
+from tests.unit.deviceplugins.issuers import issuer
 
 POOL = Pool(
     PoolConfig("a.io/hca", "rdma"),
@@ -60,7 +59,7 @@ async def start(tmp_path):
         return False
 
     def start(directory, pool=POOL, on_change=lambda: None):
-        start.issuer = Issuer(directory, tmp_path, Cgroups(tmp_path), lambda *_: set())
+        start.issuer = issuer(directory, tmp_path)
         plugin = Plugin(pool, directory, start.issuer, is_served=never, on_change=on_change)
         tasks.append(asyncio.create_task(plugin.run()))
         return plugin

@@ -113,7 +113,7 @@ def test_a_gpu_goes_by_uuid_and_its_file_by_minor_and_unusable_ones_are_explaine
 def test_a_preference_keeps_required_ids_adds_other_hcas_and_passes_over_strangers():
     pool = default_pools(rdma=(hca(1), hca(2), hca(3)))["rdma/hca"]
     offered = [*(pool.healthy_ids - {"0000:02:00.0::0"}), "unplugged::0"]
-    assert pool.prefer(offered, ["0000:01:00.0::9"], 2) == ["0000:01:00.0::9", "0000:03:00.0::0"]
+    assert pool.prefer(set(offered), ["0000:01:00.0::9"], 2, ()) == ["0000:01:00.0::9", "0000:03:00.0::0"]
 
 
 async def test_a_grant_is_open_until_the_checkpoint_has_all_of_it():

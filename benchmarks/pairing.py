@@ -1,0 +1,62 @@
+"""How close GPUs and HCAs are granted, and how long choosing takes. docs/performance.md has the method."""
+
+import time
+from random import Random
+
+from benchmarks import pairs
+from benchmarks.measure import percentile, report, run
+from numafit import pairing, wiring
+from numafit.pairing import Partner
+from numafit.wiring import Wiring
+from numafit_lab import entry, machines
+from numafit_lab.cluster import Cluster
+
+PODS = 500
+
+
+def choosing() -> None:
+    """among 8 GPUs and 32 HCAs, in states that were not seen before; the GPUs are bridged in pairs"""
+    machine, dice = machines.named("p5"), Random(1)
+    places = wiring.places(tuple(each.pci for each in (*machine.gpus, *machine.hcas)))
+    gpu_names, hca_names = (tuple(each.pci.address for each in kind) for kind in (machine.gpus, machine.hcas))
+    links = tuple((at, at + 1, 12) for at in range(0, 8, 2))
+    gpus = Wiring("gpu", gpu_names, tuple(map(places.get, gpu_names)), links)
+    hcas = Wiring("hca", hca_names, tuple(map(places.get, hca_names)))
+    for own, other in ((gpus, hcas), (hcas, gpus)):
+        times = []
+        for _ in range(2000):
+            free = {gpus: (1,) * 8, hcas: tuple(dice.randint(0, 63) for _ in hca_names)}
+            offered, count = dict(zip(own.names, free[own], strict=True)), dice.randint(1, 7)
+            began = time.thread_time()
+            pairing.choose(own, offered, {}, count, [Partner(other, free[other])])
+            times.append(1000 * (time.thread_time() - began))
+        report(f"{own.role} first, p50", percentile(times, 0.5), "ms")
+        report(f"{own.role} first, p99", percentile(times, 0.99), "ms", at_most=5)
+
+
+def grants() -> None:
+    """500 pods with churn and bursts on a real kubelet, for each machine, policy and kind of HCA pool"""
+    for name in ("reference", "dgx-a100", "ndv5", "p5"):
+        for policy, slots in (("single-numa-node", 1), ("none", 2)):
+            config = {"pools": pairs.pools(slots)}
+            alone = {"controller_manager": False, "scheduler": False}
+            with Cluster(machine=name, policy=policy, agent_config=config, **alone) as cluster:
+                trial = pairs.Trial(cluster, cluster.node("n0"), slots, seed=1)
+                trial.run(PODS)
+            print(f"  {name}, {policy}, {'shared' if slots > 1 else 'exclusive'}")
+            for label, equal in (("equal counts", True), ("other shapes", False)):
+                found = [each for each in trial.outcomes if (each.shape[0] == each.shape[1]) is equal]
+                ours = 100 * sum(each.granted <= each.best for each in found) / len(found)
+                lowest = 100 * sum(each.lowest_ids <= each.best for each in found) / len(found)
+                report(
+                    f"  {label}: the best on offer, of {len(found)}",
+                    ours,
+                    "%",
+                    at_least=100 if equal else None,
+                )
+                report("    baseline: the lowest ids", lowest, "%")
+
+
+if __name__ == "__main__":
+    entry.ensure_inside()
+    run({"choosing": choosing, "grants": grants})

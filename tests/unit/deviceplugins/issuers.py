@@ -1,0 +1,20 @@
+from numafit_deviceplugins.cgroups import Cgroups
+from numafit_deviceplugins.enforcer import Enforcer
+from numafit_deviceplugins.issuer import Issuer
+
+
+def issuer(plugin_dir, folder):
+    """With its CDI specs in `folder`/cdi, hardware that never changes, and pods that set no variables."""
+
+    async def settle():
+        pass
+
+    enforcer = Enforcer(Cgroups(folder), {}, lambda known: None)
+    return Issuer(
+        plugin_dir,
+        folder / "cdi",
+        enforcer,
+        own_variables=lambda *_: set(),
+        settle=settle,
+        on_stranger=lambda _: None,
+    )
