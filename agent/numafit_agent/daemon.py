@@ -16,7 +16,9 @@ from numafit_agent.announcer import Announcer
 from numafit_agent.config import Config, node_name
 from numafit_agent.exporter.loop import Exporter
 from numafit_agent.exporter.reader import Reader
+from numafit_agent.gpu_metrics import GpuMetrics
 from numafit_agent.kubelet import events, podresources
+from numafit_agent.labeller import Labeller
 from numafit_agent.metrics import Metrics
 from numafit_agent.rdma_metrics import RdmaMetrics
 from numafit_agent.steward import Steward
@@ -52,6 +54,7 @@ class _Agent:
             config,
             folders,
             own_variables=self._own_variables,
+            settle=lambda: self._hardware.settle(),
             is_served=kubelet.is_served,
             on_change=self._on_plugin,
             post=self._announcer.post,
@@ -67,11 +70,14 @@ class _Agent:
         )
         self._rdma_metrics = RdmaMetrics(Path(config.root), issuer, lambda: self._hardware.machine)
         self._metrics.registry.register(self._rdma_metrics)
+        self._metrics.registry.register(GpuMetrics(self._hardware.gpus))
+        self._labeller = Labeller(api, config)
         self._exporter = Exporter(
             node_name(config),
             api,
             Reader(config.kubelet, kubelet, api, issuer.grants),
             plugins=self._plugins,
+            issuer=issuer,
             machine=lambda: self._hardware.machine,
             resync_seconds=config.resync_seconds,
             on_refresh=self._metrics.refreshed,
@@ -90,14 +96,14 @@ class _Agent:
         async with endpoints.serving(app, self._config.listen), asyncio.TaskGroup() as group:
             log.info("started", extra={"node": node_name(self._config), "listen": self._config.listen})
             sockets.remove_abandoned(self._plugin_dir)
-            plugins = [group.create_task(plugin.run()) for plugin in self._plugins]
+            plugins = group.create_task(self._steward.serve())
             parts = (self._hardware, self._files, self._steward, self._announcer)
             others = [group.create_task(work) for work in (*(part.run() for part in parts), self._export())]
+            others.append(group.create_task(self._labeller.run(self._hardware.scanned)))
             await stop.wait()
             self._exporter.stopping = True
-            for task in plugins:
-                task.cancel()
-            await asyncio.gather(*plugins, return_exceptions=True)
+            plugins.cancel()
+            await asyncio.gather(plugins, return_exceptions=True)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._exporter.sign_off(), _SIGN_OFF_SECONDS)
             for task in others:
@@ -115,17 +121,18 @@ class _Agent:
         for plugin in self._plugins:
             if plugin.phase is Phase.WAITING:
                 yield f"{plugin.resource}: {plugin.detail}"
-        yield from self._steward.problems
+        yield from self._steward.problems()
         if problem := self._exporter.problem:
             yield problem
 
     def _on_machine(self, machine: Machine) -> None:
         self._steward.on_machine(machine)
+        self._labeller.on_machine(machine)
         self._exporter.pacer.wake()
 
-    def _own_variables(self, uid: str, container: str) -> set[str]:
+    def _own_variables(self, uid: str, container: str) -> set[str] | None:
         pods = (pod for pod in self._exporter.pods.objects.values() if pod.kubelet_uid == uid)
-        return {name for pod in pods for name in pod.variables(container)}
+        return next((pod.variables(container) for pod in pods), None)
 
     def _on_plugin(self) -> None:
         self._exporter.devices_changed()

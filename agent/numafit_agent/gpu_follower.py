@@ -66,6 +66,11 @@ class GpuFollower:
     def health(self) -> Health:
         return self._health.value if self.watches else Health()
 
+    def watched(self) -> dict[str, bool]:
+        readings = self.latest.gpus if self.latest else {}
+        heard = {address for address, each in readings.items() if each.facts.uuid and not each.deafness}
+        return {address: address in heard for address in nvml.addresses(self._shown) if self.watches}
+
     def is_paused(self) -> bool:
         return os.path.exists(self._pause_file)
 
@@ -107,7 +112,8 @@ class GpuFollower:
                 retry = _FIRST_RETRY_SECONDS if clock() - began > longest else retry
                 delay, retry = longest if done else min(retry, longest), min(2 * retry, longest)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), delay)
+                async with asyncio.timeout(delay):
+                    await self._wake.wait()
                 retry = _FIRST_RETRY_SECONDS
 
     def _plan(self) -> tuple[Order, Hashable]:

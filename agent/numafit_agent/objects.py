@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from numafit.kube.meta import Object
+from numafit.kube.meta import Metadata, Object
 from numafit.podspec import Container
 
 
@@ -76,3 +76,11 @@ class _NodeStatus(Struct, frozen=True, rename="camel"):
 
 class Node(Object, frozen=True):
     status: _NodeStatus = field(default_factory=_NodeStatus)
+
+
+class _LabelledMetadata(Metadata, frozen=True):
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+class LabelledNode(Object, frozen=True):
+    metadata: _LabelledMetadata

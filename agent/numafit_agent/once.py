@@ -68,7 +68,8 @@ def _machine(config: Config) -> Machine:
     found = inventory.read_machine(root, config.gpu.driver_root)
     known, health = gpu_follower.stored(folders)
     found = nvml.enrich(found, root, driver.library(Tree(root), config.gpu.driver_root), known.value)
-    found = replace(found, gpus=tuple(gpu_health.marked(gpu, health.value) for gpu in found.gpus))
+    if config.gpu.serve != "never":
+        found = replace(found, gpus=tuple(gpu_health.marked(gpu, health.value) for gpu in found.gpus))
     return recall.complete(found, recall.stored(folders).value)
 
 

@@ -14,6 +14,7 @@ _NRTS = {"apiGroups": ["topology.node.k8s.io"], "resources": ["noderesourcetopol
 RULES: dict[str, list[Json]] = {
     AGENT_USER: [
         {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]},
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]},
         {"apiGroups": [""], "resources": ["nodes/configz"], "verbs": ["get"]},
         {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
         {**_NRTS, "verbs": ["get", "list", "watch", "create", "update"]},

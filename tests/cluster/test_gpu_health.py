@@ -1,0 +1,129 @@
+"""GPU health and labels against a real kubelet, through the real pynvml over the lab's stand-in."""
+
+import psutil
+import pytest
+
+from numafit_lab import nvml, pods
+from numafit_lab.api import NODES
+from numafit_lab.cluster import Cluster, wait_for
+from numafit_lab.sysfs import gpu_uuid
+from tests import upstream_plugin
+from tests.cluster import agent_checks as checks
+from tests.cluster.agent_checks import GPU, HCA
+
+PRODUCT, COUNT = "nvidia.com/gpu.product", "nvidia.com/gpu.count"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if nvml.library_folder() is None:
+        pytest.skip("the stand-in libnvidia-ml needs a C compiler")
+    with Cluster(agent_config={"gpu": {"probeSeconds": 0.2}}, controller_manager=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def node(cluster):
+    node = cluster.node("n0")
+    wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 8, "every GPU to be watched")
+    wait_for_unhealthy(node)
+    return node
+
+
+def address(node, index):
+    return node.machine.gpus[index].pci.address
+
+
+def wait_for_unhealthy(node, *addresses):
+    """Both the kubelet and the NRT must have it so."""
+    healthy = [gpu.pci.address for gpu in node.machine.gpus if gpu.pci.address not in addresses]
+    expected = {gpu_uuid(node.name, each) for each in healthy}
+    wait_for(
+        lambda: node.device_ids().get(GPU), "the kubelet's healthy GPUs", until=lambda ids: ids == expected
+    )
+    checks.wait_until_true(node)
+
+
+def wait_for_event(cluster, *texts):
+    def messages():
+        return [each["message"] for each in cluster.api.get("/api/v1/events")["items"]]
+
+    wait_for(
+        messages, f"an event with {texts}", until=lambda found: any(all(t in m for t in texts) for m in found)
+    )
+
+
+def test_a_fatal_xid_marks_one_gpu_through_a_restart_until_it_is_reset(cluster, node):
+    busy, sick = address(node, 0), address(node, 5)
+    assert nvml.raise_xid(node.root, busy, 13)
+    wait_for(
+        lambda: checks.metric(node, "numafit_gpu_xids_total", device=busy, xid="13"), "the Xid to be counted"
+    )
+    assert nvml.raise_xid(node.root, sick, 119)
+    wait_for_unhealthy(node, sick)
+    wait_for_event(cluster, sick, "Xid 119 (GSP timeout)")
+    assert checks.metric(node, "numafit_gpu_fault", device=sick, reason="xid_119") == 1
+
+    (helper,) = psutil.Process(node.agent.pid).children()
+    with checks.every_version(cluster, node) as versions:
+        node.agent.kill()
+        node.agent.start()
+        wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 8, "the new helper")
+        wait_for_unhealthy(node, sick)
+    for nrt in versions:
+        amounts = upstream_plugin.amounts(nrt, "allocatable")
+        assert sum(count for (_, resource), count in amounts.items() if resource == GPU) <= 7
+    wait_for(lambda: not helper.is_running() or helper.status() == "zombie", "the old helper to end")
+
+    nvml.set_vitals(node.root, sick, recovery_action=1)
+    marks = node.root / "var/run/numafit/gpu-health.json"
+    wait_for(lambda: '"symptom_seen":true' in marks.read_text(), "a probe to fail")
+    nvml.set_vitals(node.root, sick)
+    wait_for_unhealthy(node)
+    assert checks.metric(node, "numafit_gpu_fault") == 0
+
+
+def test_a_lost_gpu_leaves_the_others_allocatable(cluster, node):
+    lost = address(node, 0)
+    nvml.set_lost(node.root, lost)
+    wait_for_unhealthy(node, lost)
+    wait_for_event(cluster, lost, "lost")
+    cluster.run_pod(pods.pod("beside", {GPU: 3}))
+    assert "/dev/nvidia0" not in node.containers("beside")[0]["devices"]
+    checks.clear_pods(cluster)
+    nvml.set_lost(node.root, lost, lost=False)
+    wait_for_unhealthy(node)
+
+
+def test_labels_are_written_once_restored_and_give_way(cluster, node):
+    def labels():
+        return node.api_object()["metadata"]["labels"]
+
+    def patch(changes):
+        cluster.api.patch(f"{NODES}/n0", {"metadata": {"labels": changes}})
+
+    def writes():
+        return sum("node labelled" in each.values() for each in checks.log_events(node))
+
+    wait_for(lambda: labels().get(PRODUCT) == "NVIDIA-H100-80GB-HBM3", "the labels")
+    assert (labels()[COUNT], labels()["nvidia.com/gpu.memory"]) == ("8", "81920")
+    before = wait_for(writes, "the first write to be logged")
+    patch({PRODUCT: None, COUNT: "2"})
+    wait_for(lambda: PRODUCT in labels(), "the label to be restored")
+    patch({PRODUCT: None, "nvidia.com/gfd.timestamp": "1"})
+    wait_for(lambda: "labels are left alone" in node.agent.log.read_text(), "the agent to give way")
+    assert (PRODUCT in labels(), labels()[COUNT], writes()) == (False, "2", before + 1)
+
+
+def test_a_hang_stalls_neither_grants_nor_the_exporter_nor_the_exit(cluster, node):
+    nvml.set_hang(node.root, "nvml")
+    try:
+        wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 0, "the hang to be noticed")
+        cluster.run_pod(pods.pod("during", {GPU: 2, HCA: 2}))
+        wait_for_unhealthy(node)
+        (helper,) = psutil.Process(node.agent.pid).children()
+        assert node.agent.stop() == 0
+        wait_for(lambda: not helper.is_running() or helper.status() == "zombie", "the helper to end")
+    finally:
+        nvml.set_hang(node.root, None)
+        checks.clear_pods(cluster)
