@@ -23,7 +23,7 @@ def import_config(
         DocumentFormat, typer.Option("--output", "-o", help="Output format.")
     ] = DocumentFormat.YAML,
 ) -> None:
-    """Turn the config of the RDMA shared or the SR-IOV device plugin into the agent's.
+    """Turn the config of NVIDIA's, the RDMA shared or the SR-IOV device plugin into the agent's.
 
     What could not be carried over is listed on stderr.
     """
@@ -38,7 +38,7 @@ def import_config(
     except InputError as error:
         raise InputError(printable(str(error))) from error
     if output is DocumentFormat.JSON:
-        print_json(render.document(imported.pools))
+        print_json(render.document(imported.pools, imported.gpu))
     else:
         typer.echo(imported.yaml, nl=False)
     for note in imported.notes:

@@ -7,22 +7,24 @@ from msgspec import Struct
 from numafit import settings
 from numafit.errors import InputError, NumafitError
 from numafit_agent.config import Config
-from numafit_agent.importing import documents, mellanox, overlaps, render, sriov
+from numafit_agent.importing import documents, mellanox, nvidia, overlaps, render, sriov
 from numafit_agent.importing.documents import Found
 from numafit_agent.importing.peer import Entry, Flags, without_pool
 from numafit_agent.importing.values import Note
-from numafit_deviceplugins.config import DEFAULT_POOLS, PoolConfig, address_variable
+from numafit_deviceplugins.config import DEFAULT_POOLS, GpuConfig, PoolConfig, address_variable
 
-PEERS = (mellanox.PEER, sriov.PEER)
+PEERS = (mellanox.PEER, sriov.PEER, nvidia.PEER)
 
 _GPU_COMMENT = """\
 Not imported: a list of pools replaces all the defaults, so this keeps the one for GPUs.
 It stands aside while NVIDIA's plugin runs."""
+_RDMA_COMMENT = "Not imported: a list of pools replaces all the defaults, so this keeps those for RDMA."
 _PICK = "to import only one config, give --from its ConfigMap's name or its data key"
 
 
 class Imported(Struct, frozen=True):
     pools: tuple[PoolConfig, ...]
+    gpu: GpuConfig
     yaml: str
     notes: tuple[Note, ...]
 
@@ -37,15 +39,22 @@ def convert(data: bytes, file: str, flags: Flags, only: str | None = None) -> Im
         raise InputError(f"{file}: nested too deeply") from error
     if not entries:
         raise configs[0].config.fault(f"{configs[0].peer.marker} is empty, so there is nothing to import")
-    imported = overlaps.settle(list(_with_own_variables(entries, notes)), notes)
+    entries = list(_with_own_variables(entries, notes))
+    rdma = [entry for entry in entries if entry.gpu is None]
+    imported = [*overlaps.settle(rdma, notes), *(entry.pool for entry in entries if entry.gpu and entry.pool)]
+    gpu = next((entry.gpu for entry in entries if entry.gpu), GpuConfig())
     if not imported:
         notes.append(Note(file, "no resource was carried over"))
     kept = _default_gpu_pools(imported, entries)
+    comments = {pool.resource: _GPU_COMMENT for pool in kept}
+    if not rdma:
+        kept = [pool for pool in DEFAULT_POOLS if pool.devices == "rdma"]
+        comments = {kept[0].resource: _RDMA_COMMENT}
     pools = (*imported, *kept)
-    text = render.as_yaml(pools, {pool.resource: _GPU_COMMENT for pool in kept})
-    if settings.parse(text.encode(), Config, source="the imported config").pools != pools:
+    text = render.as_yaml(pools, gpu, comments)
+    if settings.parse(text.encode(), Config, source="the imported config") != Config(gpu=gpu, pools=pools):
         raise NumafitError(f"{file}: the imported config does not read back as written; please report this")
-    return Imported(pools, text, tuple(dict.fromkeys(notes)))
+    return Imported(pools, gpu, text, tuple(dict.fromkeys(notes)))
 
 
 def _choose(configs: Sequence[Found], file: str, only: str | None) -> Sequence[Found]:
@@ -69,9 +78,11 @@ def _entries(configs: Sequence[Found], flags: Flags, notes: list[Note]) -> Itera
         own_notes: list[Note] = []
         entries = list(found.peer.read(found.config, flags, own_notes))
         earlier = meanings.setdefault(found.peer.name, [])
-        meaning = [(entry.resource, entry.pool, entry.claims) for entry in entries]
+        meaning = [(entry.resource, entry.pool, entry.claims, entry.gpu) for entry in entries]
         if not entries or meaning in earlier:
             continue
+        if earlier and found.peer is nvidia.PEER:
+            raise found.config.fault(f"a node can have only one config of {found.peer.name}; {_PICK}")
         if earlier:
             notes.append(found.config.note(f"merged with another config of {found.peer.name}; {_PICK}"))
         earlier.append(meaning)

@@ -31,7 +31,8 @@ def find(data: bytes, file: str, peers: Sequence[Peer], notes: list[Note]) -> It
 
 def _recognise(config: Value, peers: Sequence[Peer], names: tuple[str, ...] = ()) -> list[Found]:
     keys = {str(key.value).lower() for key, _ in config.node.value}
-    return [Found(peer, config, names) for peer in peers if peer.marker.lower() in keys]
+    known = (p for p in peers if p.marker.lower() in keys or (p.also_known_by and p.also_known_by(keys)))
+    return [Found(peer, config, names) for peer in known]
 
 
 def _in_config_map(manifest: Value, peers: Sequence[Peer], notes: list[Note]) -> Iterator[Found]:
@@ -51,7 +52,7 @@ def _embedded(value: Value, peers: Sequence[Peer]) -> list[Value]:
     if not isinstance(value.node, yaml.ScalarNode):
         return [value] if value.is_section else []
     # Other keys may hold scripts or certificates, which must not count as broken configs.
-    if not any(re.search(rf"{peer.marker}\W?\s*:", value.text(), re.I) for peer in peers):
+    if not any(re.search(peer.telltale or rf"{peer.marker}\W?\s*:", value.text(), re.I) for peer in peers):
         return []
     block = value.node.style == "|"
     return _documents(value.text(), Origin(value.origin.file, value.line + block, keeps_lines=block))

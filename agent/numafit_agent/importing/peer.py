@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit_agent.importing.values import Note, Value
-from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.config import GpuConfig, PoolConfig
 from numafit_deviceplugins.selector import Selector
 
 
@@ -32,6 +32,8 @@ class Entry(Struct, frozen=True):
     pool: PoolConfig | None = None
     """None if the resource is not carried over."""
     claims: tuple[Claim, ...] = ()
+    gpu: GpuConfig | None = None
+    """The agent's settings that go with it."""
 
 
 class Peer(Struct, frozen=True):
@@ -39,6 +41,10 @@ class Peer(Struct, frozen=True):
     marker: str
     """The top-level key by which its config is known."""
     read: Callable[[Value, Flags, list[Note]], Iterable[Entry]]
+    also_known_by: Callable[[set[str]], bool] | None = None
+    """Takes the top-level keys, in lower case."""
+    telltale: str | None = None
+    """A pattern that finds its config in a text, where the marker is too common a word for that."""
 
 
 def resource_name(entry: Value, keys: Mapping[str, Value], default_prefix: str) -> str:

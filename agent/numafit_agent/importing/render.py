@@ -7,21 +7,22 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import yaml
 
-from numafit_deviceplugins.config import PoolConfig
+from numafit_deviceplugins.config import GpuConfig, PoolConfig
 
 
-def document(pools: Sequence[PoolConfig]) -> dict[str, object]:
-    return {"pools": _plain(tuple(pools))}
+def document(pools: Sequence[PoolConfig], gpu: GpuConfig) -> dict[str, object]:
+    return ({"gpu": _plain(gpu)} if gpu != GpuConfig() else {}) | {"pools": _plain(tuple(pools))}
 
 
-def as_yaml(pools: Sequence[PoolConfig], comments: Mapping[str, str]) -> str:
+def as_yaml(pools: Sequence[PoolConfig], gpu: GpuConfig, comments: Mapping[str, str]) -> str:
     """`comments` are by resource."""
     parts = []
     for pool in pools:
         if comment := comments.get(pool.resource):
             parts.append(textwrap.indent(comment, "# ") + "\n")
         parts.append(yaml.dump([_plain(pool)], Dumper=_Dumper, sort_keys=False, width=math.inf))
-    return "pools:\n" + textwrap.indent("".join(parts), "  ")
+    head = yaml.dump({"gpu": _plain(gpu)}, sort_keys=False, width=math.inf) if gpu != GpuConfig() else ""
+    return head + "pools:\n" + textwrap.indent("".join(parts), "  ")
 
 
 def _plain(value: object) -> object:

@@ -1,0 +1,166 @@
+"""NVIDIA's device plugin. Its config is for all of a node's GPUs, so it becomes one pool."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from numafit import settings
+from numafit_agent.importing.peer import Entry, Flags, Peer
+from numafit_agent.importing.values import Note, Value
+from numafit_deviceplugins.config import MOST_SLOTS, GpuConfig, PoolConfig
+
+T = TypeVar("T")
+_Keys = Mapping[str, Value]
+
+_GPU = "nvidia.com/gpu"
+_LIBRARIES = {"envvar": "env", "volume-mounts": "auto", "cdi-annotations": "cdi", "cdi-cri": "cdi"}
+_SET_IN_POD = "not carried over; set {}=enabled in the pods that need it"
+_NO_CDI_SPECS = "not needed: the libraries come from the container toolkit's own CDI spec"
+_IGNORED_BY_PLUGIN = (
+    "not carried over, as the plugin ignores it too; pools have `resource` and `select` for this"
+)
+_TOP = {"resources": _IGNORED_BY_PLUGIN, "imex": "not carried over: IMEX channels are not served"}
+_FLAGS = {
+    "failOnInitError": "not needed: the agent waits for the driver",
+    "nvidiaDevRoot": "not needed: device files are looked for under the driver root and in /dev",
+    "mpsRoot": "not carried over: MPS is not served",
+    "mofedEnabled": "not carried over; pods get RDMA devices by asking for rdma/hca",
+    "gdsEnabled": _SET_IN_POD.format("NVIDIA_GDS"),
+    "gdrcopyEnabled": _SET_IN_POD.format("NVIDIA_GDRCOPY"),
+    "useNodeFeatureAPI": "not needed: the agent labels its Node itself",
+    "deviceDiscoveryStrategy": "not carried over: GPUs are found through sysfs and NVML",
+    "gfd": "not needed: the agent labels its Node itself",
+}
+_PLUGIN = {
+    "passDeviceSpecs": "not needed: containers always get the device files",
+    "deviceIDStrategy": "not carried over: the runtime is always given UUIDs",
+    "cdiAnnotationPrefix": "not needed: CDI names do not go through annotations",
+    "nvidiaCTKPath": _NO_CDI_SPECS,
+    "containerDriverRoot": "not needed: the driver root is seen under the agent's `root`",
+}
+# Values that mean what we do anyway.
+_AS_OURS = {
+    "mofedEnabled": "false",
+    "gdsEnabled": "false",
+    "gdrcopyEnabled": "false",
+    "passDeviceSpecs": "true",
+    "deviceIDStrategy": "uuid",
+}
+
+
+def _read(config: Value, _: Flags, notes: list[Note]) -> Iterator[Entry]:
+    keys = _section(config, ("version", "flags", "sharing"), _TOP, notes)
+    _choice(keys.get("version"), {"v1": None}, None)
+    flags = _section(keys.get("flags"), ("migStrategy", "nvidiaDriverRoot", "plugin"), _FLAGS, notes)
+    plugin = _section(
+        flags.get("plugin"), ("deviceListStrategy", "sharedDevicesAllocationPolicy"), _PLUGIN, notes
+    )
+    sharing = _section(keys.get("sharing"), ("timeSlicing", "mps"), {}, notes)
+    pool = PoolConfig(_GPU, "gpu")
+    pool = replace(
+        pool, mig=_choice(flags.get("migStrategy"), {n: n for n in ("none", "single", "mixed")}, "none")
+    )
+    if (mps := sharing.get("mps")) and mps.get("resources"):
+        notes.append(mps.note(f"not carried over: MPS is not served, so whole GPUs are offered as {_GPU}"))
+    if slicing := sharing.get("timeSlicing"):
+        pool = _sliced(pool, slicing, notes)
+    policy = plugin.get("sharedDevicesAllocationPolicy")
+    if policy and _choice(policy, {"distributed": False, "packed": True}, False):
+        if pool.mode == "shared":
+            pool = replace(pool, sharing="pack")
+        else:
+            notes.append(policy.note("not carried over: only a shared pool can be packed"))
+    yield Entry(config, pool.resource, pool, gpu=_settings(flags, plugin, notes))
+
+
+def _section(
+    value: Value | None, carried: Sequence[str], others: Mapping[str, str], notes: list[Note]
+) -> _Keys:
+    keys = value.section((*carried, *others), notes) if value else {}
+    for key, each in keys.items():
+        if key in others and not (key in _AS_OURS and each.text().strip().lower() == _AS_OURS[key]):
+            notes.append(each.note(others[key]))
+    return keys
+
+
+def _choice(value: Value | None, meanings: Mapping[str, T], default: T) -> T:
+    if value is None or not (text := value.text().strip()):
+        return default
+    if text not in meanings:
+        raise value.fault(f"the plugin has no value {text!r}; {settings.suggest(text, list(meanings))}")
+    return meanings[text]
+
+
+def _settings(flags: _Keys, plugin: _Keys, notes: list[Note]) -> GpuConfig:
+    gpu = GpuConfig()
+    if strategies := plugin.get("deviceListStrategy"):
+        ways = {_choice(each, _LIBRARIES, "env") for each in strategies.items()}
+        if "auto" in ways:
+            text = "volume-mounts is not carried over; where the toolkit ignores NVIDIA_VISIBLE_DEVICES, "
+            notes.append(strategies.note(text + "the host needs its CDI spec"))
+        if ways in ({"env"}, {"cdi"}):
+            gpu = replace(gpu, libraries=ways.pop())
+    if (root := flags.get("nvidiaDriverRoot")) and (path := root.text().strip()):
+        if not path.startswith("/"):
+            raise root.fault(f"{path!r} is not an absolute path")
+        gpu = replace(gpu, driver_root=path)
+    return gpu
+
+
+def _sliced(pool: PoolConfig, slicing: Value, notes: list[Note]) -> PoolConfig:
+    keys = slicing.section(("renameByDefault", "failRequestsGreaterThanOne", "resources"), notes)
+    shares = _shares(keys["resources"], notes) if "resources" in keys else {}
+    if _GPU in shares:
+        entry, slots = shares.pop(_GPU)
+        renamed = "renameByDefault" in keys and keys["renameByDefault"].truth()
+        pool = replace(pool, resource=f"{_GPU}.shared" if renamed else _GPU, mode="shared", slots=slots)
+        if (limit := keys.get("failRequestsGreaterThanOne")) and limit.truth():
+            notes.append(limit.note("not carried over: a request for N units gets N different GPUs"))
+        else:
+            notes.append(entry.note("a request for N units now needs N different GPUs"))
+        if pool.mig == "mixed":
+            name = "nvidia.com/mig-<profile>" + (".shared" if renamed else "")
+            notes.append(
+                entry.note(f"all MIG instances are now shared too, as {name} with {slots} slots each")
+            )
+    for name, (entry, slots) in shares.items():
+        if not (pool.mig == "mixed" and name.startswith("nvidia.com/mig-")):
+            notes.append(entry.note(f"not carried over, as the plugin served no {name} with this config"))
+        elif slots != pool.slots:
+            fate = f"have {pool.slots} slots" if pool.slots else "are exclusive"
+            notes.append(entry.note(f"not carried over: instances take after their GPU's pool, and {fate}"))
+    return pool
+
+
+def _shares(resources: Value, notes: list[Note]) -> dict[str, tuple[Value, int]]:
+    shares: dict[str, tuple[Value, int]] = {}
+    for entry in resources.items():
+        keys = _section(
+            entry, ("name", "replicas"), dict.fromkeys(("rename", "devices"), _IGNORED_BY_PLUGIN), notes
+        )
+        if missing := [key for key in ("name", "replicas") if key not in keys]:
+            raise entry.fault(f"the key {missing[0]!r} is missing")
+        name, replicas = (
+            "nvidia.com/" + keys["name"].text().strip().removeprefix("nvidia.com/"),
+            keys["replicas"],
+        )
+        if name in shares:
+            raise entry.fault(f"{name} is also defined at {shares[name][0].place}")
+        if replicas.count() < 2:
+            raise replicas.fault("the plugin needs at least 2")
+        if replicas.count() > MOST_SLOTS:
+            notes.append(replicas.note(f"lowered to {MOST_SLOTS}, the most slots that a pool can have"))
+        shares[name] = entry, min(replicas.count(), MOST_SLOTS)
+    return shares
+
+
+PEER = Peer(
+    "NVIDIA's device plugin",
+    "flags",
+    _read,
+    # A config for the nodes that need nothing special has only its version.
+    also_known_by=lambda keys: "sharing" in keys or keys == {"version"},
+    telltale=r"\bversion\W?\s*:\s*\W?v1\b|"
+    r"\b(migStrategy|timeSlicing|deviceListStrategy|nvidiaDriverRoot|mps)\W?\s*:",
+)
