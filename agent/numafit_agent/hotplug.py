@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 _SUBSYSTEMS = ("infiniband", "infiniband_verbs", "infiniband_mad", "net", "pci", "cpu", "memory")
 # One device brings several events, and its files appear among them.
 _SETTLE_SECONDS = 0.1
+_POLLS_PER_THOROUGH_LOOK = 30
 
 
 class Monitor:
@@ -50,6 +52,8 @@ class Monitor:
         self._on_scan = on_scan
         self._rescan = asyncio.Event()
         self._fingerprint: Hashable = None
+        self._assembled: Hashable = None
+        self._polls = itertools.count(1)
         self._found = Machine()
         self._memory = recall.stored(paths)
         self._verbs: tuple[verbs.Capacities, Source] | None = None
@@ -63,12 +67,20 @@ class Monitor:
                 tasks.create_task(self._follow_verbs())
                 await self._poll()
 
+    async def settle(self) -> None:
+        """Returns once `machine` has the devices and files that sysfs shows."""
+        while (fingerprint := await asyncio.to_thread(self._take_fingerprint)) != self._assembled:
+            if fingerprint != self._fingerprint:
+                self._rescan.set()
+            await asyncio.sleep(_SETTLE_SECONDS / 2)
+
     async def _scan(self) -> None:
         while True:
             self._rescan.clear()
             self._fingerprint = await asyncio.to_thread(self._take_fingerprint)
             self._found = await in_daemon_thread(inventory.read_machine, self._root, self._driver_root)
             self._assemble()
+            self._assembled = self._fingerprint
             self._on_scan()
             self.gpus.follow(self._found)
             self._ask_verbs.set()
@@ -115,7 +127,8 @@ class Monitor:
         return inventory.fingerprint(self._root, self._driver_root), self.gpus.is_paused()
 
     def _glance(self, devices: tuple[RdmaDevice, ...]) -> tuple[Hashable, tuple[RdmaDevice, ...]]:
-        return self._take_fingerprint(), rdma.refresh_ports(self._root, devices)
+        thorough = next(self._polls) % _POLLS_PER_THOROUGH_LOOK == 0
+        return self._take_fingerprint(), rdma.refresh_ports(self._root, devices, thorough=thorough)
 
     def _set(self, machine: Machine) -> None:
         if machine == self.machine:
