@@ -8,6 +8,7 @@ from numafit.podspec import Container
 
 class _PodStatus(Struct, frozen=True, rename="camel"):
     phase: str = ""
+    reason: str = ""
     start_time: str | None = None
 
 

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit_deviceplugins.ledger import Records
 
@@ -19,6 +20,7 @@ _OPEN_SECONDS = 1.0
 class _Open(Struct, frozen=True):
     ids: frozenset[str]
     deadline: float
+    doubted: bool = False
 
 
 class OpenGrants:
@@ -35,10 +37,18 @@ class OpenGrants:
         deadline = asyncio.get_running_loop().time() + _OPEN_SECONDS
         self._open[resource] = _Open(frozenset(ids), deadline)
 
+    def doubt(self) -> None:
+        """For when the kubelet has refused a pod midway, whose grants these may be."""
+        self._open = {resource: replace(grant, doubted=True) for resource, grant in self._open.items()}
+
     def ids(self, resource: str) -> frozenset[str]:
-        """Those of a grant that is still open."""
+        """Those of a grant that the next one is to be paired with."""
         grant = self._open.get(resource)
-        return grant.ids if grant and asyncio.get_running_loop().time() < grant.deadline else frozenset()
+        return (
+            grant.ids
+            if grant and not grant.doubted and asyncio.get_running_loop().time() < grant.deadline
+            else frozenset()
+        )
 
     def unrecorded(self) -> set[str]:
         """The resources, however long ago they were asked for: another plugin's call may be slow."""

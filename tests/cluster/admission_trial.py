@@ -277,7 +277,7 @@ class Trial:
         """The NRT's name for the device behind an id."""
         if resource in self._bench.plugins:
             return f"numa-{cpuset.render(self._bench.plugins[resource][slot]) or 'none'}"
-        return self._gpus.get(slot) or slot.partition("::")[0]
+        return "all" if slot.isdigit() else self._gpus.get(slot) or slot.partition("::")[0]
 
 
 def _charged(verdict):

@@ -195,6 +195,8 @@ class Exporter:
             )
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if new and new.status.reason == "UnexpectedAdmissionError" and not (old and old.finished):
+            self._issuer.grants.doubt()
         # A static pod outlives its mirror.
         if old and old.kubelet_uid == old.metadata.uid and (new is None or new.finished):
             self._issuer.forget(old.kubelet_uid)
