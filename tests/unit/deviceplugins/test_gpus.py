@@ -1,0 +1,106 @@
+import pytest
+import yaml
+from msgspec.structs import replace
+
+from numafit.machine import Gpu, Machine, MigInstance, PciFunction, RdmaDevice
+from numafit_deviceplugins import pools, toolkit
+from numafit_deviceplugins.config import PoolConfig, check_together
+from numafit_deviceplugins.contents import Grant, common_env
+from numafit_deviceplugins.pool import Conditions
+from numafit_deviceplugins.selector import Selector
+from tests.unit.deviceplugins.issuers import issuer
+
+GPUS = PoolConfig("nvidia.com/gpu", "gpu")
+
+
+def gpu(number, *profiles, **changes):
+    instances = tuple(
+        MigInstance(f"MIG-{number}{n}", profile, n, 0, files=(f"/dev/nvidia-caps/nvidia-cap{number}{n}",))
+        for n, profile in enumerate(profiles)
+    )
+    function = PciFunction(f"0000:0{number}:00.0", 0, (f"pci0000:0{number}",))
+    return replace(
+        Gpu(function, f"GPU-{number}", number, mig_enabled=bool(profiles), mig_instances=instances), **changes
+    )
+
+
+def ids(config, *gpus):
+    return {pool.resource: sorted(pool.healthy_ids) for pool in pools.build([config], Machine(gpus=gpus))}
+
+
+def test_single_naming_serves_instances_only_if_all_are_alike():
+    single = replace(GPUS, mig="single")
+    assert ids(single, gpu(0, "1g", "1g"), gpu(1, "1g")) == {GPUS.resource: ["MIG-00", "MIG-01", "MIG-10"]}
+    assert ids(single, gpu(0, "1g"), gpu(1, "3g")) == {GPUS.resource: []}
+    assert ids(single, gpu(0, "1g"), gpu(1)) == {GPUS.resource: ["GPU-1"]}
+
+
+def test_mixed_naming_follows_the_pools_sharing():
+    config = PoolConfig("nvidia.com/gpu.shared", "gpu", "shared", slots=2, mig="mixed")
+    assert ids(config, gpu(0, "1g.10gb+me"), gpu(1)) == {
+        "nvidia.com/gpu.shared": ["GPU-1::0", "GPU-1::1"],
+        "nvidia.com/mig-1g.10gb.me.shared": ["MIG-00::0", "MIG-00::1"],
+    }
+
+
+def test_two_pools_cannot_both_name_the_profiles():
+    first, second = (
+        PoolConfig(f"a/p{n}", "gpu", mig="mixed", select=(Selector(indexes=(n,)),)) for n in "01"
+    )
+    with pytest.raises(ValueError, match=r"serves a/mig-\*, which another pool does too"):
+        check_together([first, second])
+    check_together([first, replace(second, resource="a/p.shared")])
+
+
+def test_a_fault_takes_its_instance_or_all_of_its_gpu_and_no_other():
+    split = gpu(0, "1g", "1g")
+    split = replace(
+        split, mig_instances=(replace(split.mig_instances[0], fault="Xid 94"), split.mig_instances[1])
+    )
+    found = ids(replace(GPUS, mig="single"), split, gpu(1, "1g", fault="Xid 79"), gpu(2, "1g"))
+    assert found == {GPUS.resource: ["MIG-01", "MIG-20"]}
+
+
+async def test_files_come_from_the_driver_root(tmp_path):
+    machine = Machine(
+        gpus=(gpu(3),), gpu_control_files=("/dev/nvidiactl",), gpu_dev_root="/run/nvidia/driver"
+    )
+    (pool,) = pools.build([GPUS], machine)
+    answer = issuer(tmp_path, tmp_path).allocate(pool, ["GPU-3"])
+    assert {each.container_path: each.host_path for each in answer.devices} == {
+        "/dev/nvidia3": "/run/nvidia/driver/dev/nvidia3",
+        "/dev/nvidiactl": "/run/nvidia/driver/dev/nvidiactl",
+    }
+
+
+@pytest.mark.parametrize(
+    ("libraries", "names", "healthy"),
+    [("auto", ["GPU-0", "0", None], 3), ("cdi", ["GPU-0", "0", None], 2), ("env", [None] * 3, 3)],
+)
+def test_the_toolkits_devices_are_found_by_uuid_or_by_their_files(tmp_path, libraries, names, healthy):
+    files = {"all": [0, 1], "GPU-0": [0], 0: [1], "GPU-replaced": [2]}
+    devices = [
+        {"name": name, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{n}"} for n in minors]}}
+        for name, minors in files.items()
+    ]
+    (tmp_path / "nvidia.yaml").write_text(
+        yaml.safe_dump({"cdiVersion": "0.5.0", "kind": GPUS.resource, "devices": devices})
+    )
+    (tmp_path / "broken.json").write_text('{"kind": "nvidia.com/gpu", ')
+    conditions = Conditions(
+        libraries=libraries, toolkit=toolkit.Reader([tmp_path, tmp_path / "absent"]).read()
+    )
+    (pool,) = pools.build([GPUS], Machine(gpus=(gpu(0), gpu(1), gpu(2))), conditions)
+    assert [member.toolkit and member.toolkit.name.partition("=")[2] for member in pool.members] == names
+    assert len(pool.healthy_ids) == healthy
+
+
+def test_hcas_are_listed_by_their_gpus_and_not_by_name_or_address():
+    gpus = (gpu(1), gpu(2))
+    hcas = tuple(
+        RdmaDevice(f"mlx5_{n}", replace(gpus[beside].pci, address=f"0000:1{n}:00.0"), uverbs=f"/dev/{n}")
+        for n, beside in enumerate((1, 0, 1, 0))
+    )
+    (pool,) = pools.build([PoolConfig("a/all", "rdma", "all")], Machine(gpus=gpus, rdma=hcas))
+    env = common_env([Grant.of(pool, ["0"])], [each.pci for each in gpus])
+    assert env["NCCL_IB_HCA"] == "=mlx5_1,mlx5_3,mlx5_0,mlx5_2"
