@@ -14,6 +14,7 @@ from numafit.demand import Demand
 from numafit.node import Core, CpuLayout, Device, Memory, NodeState, Resource, Zone
 from numafit.podspec import Container, PodSpec, Resources
 from numafit.policy import Policy
+from numafit.wiring import Wiring
 
 GPU, HCA = "nvidia.com/gpu", "rdma/hca"
 ZONE_GIB = 128
@@ -46,9 +47,17 @@ def machine(topology: str, zones: int, with_cpus: int) -> NodeState:
             frozenset(),
             tuple(
                 Resource(
-                    name, tuple(Device(f"d{i}", (i * with_cpus // 8,), n, n) for i in range(8)), True, n > 1
+                    name,
+                    tuple(Device(f"d{i}", (i * with_cpus // 8,), n, n) for i in range(8)),
+                    True,
+                    n > 1,
+                    Wiring(
+                        role,
+                        tuple(f"d{i}" for i in range(8)),
+                        tuple((i, i, i, i * with_cpus // 8) for i in range(8)),
+                    ),
                 )
-                for name, n in ((GPU, 1), (HCA, 63))
+                for name, n, role in ((GPU, 1, "gpu"), (HCA, 63, "hca"))
             ),
         )
     )

@@ -10,10 +10,11 @@ from functools import partial
 from statistics import median
 
 import grpc
+import psutil
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.measure import cpu_seconds, percentile, report, rss_mib, run
+from benchmarks.measure import cpu_seconds, percentile, report, rss_mib, run, with_children
 from numafit_lab import entry, machines, pods
 from numafit_lab.api import NRTS, PODS, Json
 from numafit_lab.cluster import Cluster, wait_for
@@ -136,12 +137,19 @@ def idle() -> None:
             lambda: all(pod["status"]["phase"] == "Running" for pod in cluster.api.list(PODS)), "the pods"
         )
         writes = _nrt_writes(cluster)
-        before = {p.pid: cpu_seconds(p.pid) for node in cluster.nodes for p in (node.agent, node.kubelet)}
+        programs = [each.pid for node in cluster.nodes for each in (node.agent, node.kubelet)]
+        before = {pid: cpu_seconds(pid) for program in programs for pid in with_children(program)}
         time.sleep(90)
         share = {pid: 100 * (cpu_seconds(pid) - seconds) / 90 for pid, seconds in before.items()}
         for node, label in zip(cluster.nodes, ("4 plugins, 24 HCAs", "3 plugins, 32 HCAs"), strict=True):
-            report(f"{label}: CPU", share[node.agent.pid], "% of core", at_most=0.3)
-            report(f"{label}: RSS", rss_mib(node.agent.pid), "MiB", at_most=100)
+            agent, *helpers = pids = with_children(node.agent.pid)
+            report(f"{label}: CPU, with the NVML helper", sum(map(share.get, pids)), "% of core", at_most=0.3)
+            report(f"{label}: RSS", rss_mib(agent), "MiB", at_most=100)
+            report(f"{label}: the helper's RSS", sum(map(rss_mib, helpers)), "MiB")
+            own_pages = sum(psutil.Process(pid).memory_full_info().uss for pid in helpers) / 2**20
+            report(
+                f"{label}: both, shared pages counted once", rss_mib(agent) + own_pages, "MiB", at_most=100
+            )
         report("API writes", _nrt_writes(cluster) - writes, "", at_most=0)
         report("baseline: the lab kubelet's CPU", share[cluster.nodes[0].kubelet.pid], "% of core")
 

@@ -20,6 +20,10 @@ def rss_mib(pid: int) -> float:
     return psutil.Process(pid).memory_info().rss / 2**20
 
 
+def with_children(pid: int) -> list[int]:
+    return [pid, *(child.pid for child in psutil.Process(pid).children())]
+
+
 def percentile(samples: Sequence[float], share: float) -> float:
     return sorted(samples)[math.ceil(share * len(samples)) - 1]
 

@@ -147,6 +147,7 @@ def _encode_wiring(wiring: Wiring) -> _Wiring:
     return _Wiring(wiring.role, places, links, wiring.pack, wiring.per_gpu)
 
 
+@lru_cache(maxsize=512)
 def _encode_holding(holding: Holding) -> _Holding:
     devices: dict[str, dict[str, int]] = {}
     for resource, device, slots in holding.devices:

@@ -130,13 +130,13 @@ def _policy_in_force(reading: Reading) -> Policy:
 
 def _holding(pod: census.ActivePod, device_of: Mapping[str, Mapping[str, str]]) -> Holding:
     given = pod.containers.values()
+    devices: dict[tuple[str, str], int] = {}
     # An app container may reuse an init container's CPUs and devices, so those are counted as sets.
-    slots = {slot for assignment in given for slot in assignment.devices}
-    devices = Counter(
-        (resource, device_of[resource][slot]) for resource, slot in slots if slot in device_of[resource]
-    )
+    for resource, slot in {slot for assignment in given for slot in assignment.devices}:
+        if device := device_of[resource].get(slot):
+            devices[resource, device] = devices.get((resource, device), 0) + 1
     return Holding(
-        frozenset().union(*(assignment.cpus for assignment in given)),
+        frozenset().union(*[assignment.cpus for assignment in given]),
         tuple(sorted([block for assignment in given for block in assignment.memory])),
         tuple(sorted([(resource, device, count) for (resource, device), count in devices.items()])),
     )

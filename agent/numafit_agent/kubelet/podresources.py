@@ -111,20 +111,30 @@ class Client:
 
 
 def parse_list(response: pb.ListPodResourcesResponse) -> tuple[ListedPod, ...]:
-    return tuple(
-        ListedPod(pod.namespace, pod.name, {each.name: _assignment(each) for each in pod.containers[:]})
-        for pod in response.pod_resources
-    )
+    return tuple(map(_listed_pod, map(pb.PodResources.SerializeToString, response.pod_resources[:])))
+
+
+# A reading differs from the last by a pod or two. A pod's devices come in any order, so it has several forms.
+@lru_cache(maxsize=1024)
+def _listed_pod(encoded: bytes) -> ListedPod:
+    pod = pb.PodResources.FromString(encoded)
+    return ListedPod(pod.namespace, pod.name, {each.name: _assignment(each) for each in pod.containers[:]})
+
+
+@lru_cache(maxsize=1)
+def _healthy_devices(entries: frozenset[bytes]) -> dict[str, dict[str, Locality]]:
+    devices: dict[str, dict[str, Locality]] = defaultdict(dict)
+    for (resource, device), numa in _devices(map(pb.ContainerDevices.FromString, sorted(entries))).items():
+        devices[resource][device] = numa
+    return dict(devices)
 
 
 def parse_allocatable(response: pb.AllocatableResourcesResponse) -> Allocatable:
-    devices: dict[str, dict[str, Locality]] = defaultdict(dict)
-    for (resource, device), numa in _devices(response.devices).items():
-        devices[resource][device] = numa
+    devices = _healthy_devices(frozenset(map(pb.ContainerDevices.SerializeToString, response.devices[:])))
     memory = {
         (node, entry.memory_type): entry.size for entry in response.memory for node in _nodes(entry.topology)
     }
-    return Allocatable(frozenset(response.cpu_ids), memory, dict(devices))
+    return Allocatable(frozenset(response.cpu_ids), memory, devices)
 
 
 def _assignment(container: pb.ContainerResources) -> Assignment:
