@@ -146,6 +146,8 @@ class Machine(Struct, frozen=True):
     """Those of the driver's common device files, such as `/dev/nvidiactl`, that exist."""
     gpu_dev_root: str = "/"
     """The host's folder whose `dev` holds the GPUs' device files."""
+    gpu_files: frozenset[str] | None = None
+    """All of the driver's device files that exist there, as paths in a container."""
     gpu_driver: str | None = None
     """Its version, such as `570.124.06`."""
     cuda: tuple[int, int] | None = None

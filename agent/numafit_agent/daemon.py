@@ -66,7 +66,7 @@ class _Agent:
             folders,
             config.gpu,
             on_change=self._on_machine,
-            on_scan=self._steward.check_limits,
+            on_scan=self._steward.resync_soon,
         )
         self._rdma_metrics = RdmaMetrics(Path(config.root), issuer, lambda: self._hardware.machine)
         self._metrics.registry.register(self._rdma_metrics)

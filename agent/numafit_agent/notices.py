@@ -38,11 +38,27 @@ def standing(pools: Sequence[Pool], machine: Machine, conditions: Conditions) ->
             f"the RDMA netns mode is exclusive, so only pods on the host's network can use {_names(shared)}",
         )
     yield from _dead_ports(pools)
+    yield from _gpu_set_up(pools, machine, conditions)
     for hca, promised in limits.overcommitted(pools):
         yield Notice(
             "RdmaOvercommitted",
             f"the slots of {hca.name} may take {promised:,} objects in all, and it has "
             f"{sum(hca.capacity.values()):,}; lower slots or hcaObjects",
+        )
+
+
+def _gpu_set_up(pools: Sequence[Pool], machine: Machine, conditions: Conditions) -> Iterator[Notice]:
+    gpus = [member for pool in pools for member in pool.members if member.gpu]
+    if gpus and "/dev/nvidia-uvm" not in machine.gpu_control_files:
+        yield Notice(
+            "GpuSetUp",
+            "the host has no /dev/nvidia-uvm, which CUDA needs; run `nvidia-modprobe -u -c 0` there",
+        )
+    if conditions.toolkit and conditions.libraries == "auto" and not all(member.toolkit for member in gpus):
+        yield Notice(
+            "GpuSetUp",
+            "the CDI spec of NVIDIA's toolkit is out of date, so some GPUs are passed by "
+            "NVIDIA_VISIBLE_DEVICES; run `nvidia-ctk cdi generate`",
         )
 
 

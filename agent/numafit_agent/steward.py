@@ -9,7 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from numafit.machine import Machine
+from numafit import pci
+from numafit.machine import Gpu, Machine, PciFunction
 from numafit_agent import damping, notices
 from numafit_agent.config import Config
 from numafit_agent.notices import Notice
@@ -51,12 +52,16 @@ class Steward:
             own_variables=own_variables,
             settle=settle,
             on_stranger=self._on_stranger,
+            on_release=self.resync_soon,
         )
         self._conditions = Conditions(
             limits=config.rdma.limits,
             limits_problem=self._cgroups.problem,
             cdi_problem=self.issuer.cdi_problem,
             libraries=config.gpu.libraries,
+        )
+        self._gpus_seen = Stored(
+            paths.state / "gpu-functions.json", dict[str, PciFunction], {}, boot_id=paths.boot_id
         )
         self._toolkit = toolkit.Reader(paths.toolkit_specs)
         self._machine = Machine()
@@ -71,7 +76,7 @@ class Steward:
         self._links: damping.History = {}
         self._probation: asyncio.TimerHandle | None = None
         self._standing: dict[str, set[Notice]] = {}
-        self._check_limits = asyncio.Event()
+        self._resync_due = asyncio.Event()
 
     def problems(self) -> Iterator[str]:
         """Why the config cannot be met on this node."""
@@ -83,7 +88,7 @@ class Steward:
             yield f"RDMA limits cannot be set: {lack}"
 
     def on_machine(self, machine: Machine) -> None:
-        self._machine = machine
+        machine = self._machine = self._with_lost_gpus(machine)
         conditions = self._built_under = self._current_conditions()
         built = pools.build(self._config.pools, machine, conditions)
         self.issuer.update(built)
@@ -96,16 +101,16 @@ class Steward:
             pool = self.issuer.pools.get(plugin.resource) or replace(old, members=(), wiring=None)
             if (names := [member.name for member in pool.members]) != [member.name for member in old.members]:
                 log.info("pool changed", extra={"resource": pool.resource, "devices": names})
-            for notice in notices.of_health(old, pool):
+            for notice in notices.of_health(old, pool) if plugin.phase is not Phase.ASIDE else ():
                 self._post(notice)
             plugin.update(pool)
         self._clashes = [
             f"{s.device}: {s.clash}" for s in pools.select(self._config.pools, machine) if s.clash
         ]
-        self.check_limits()
+        self.resync_soon()
 
-    def check_limits(self) -> None:
-        self._check_limits.set()
+    def resync_soon(self) -> None:
+        self._resync_due.set()
 
     async def serve(self) -> None:
         """Runs the plugins until cancelled."""
@@ -118,8 +123,8 @@ class Steward:
             tasks.create_task(self.issuer.enforcer.watch())
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._check_limits.wait(), self._config.resync_seconds)
-                self._check_limits.clear()
+                    await asyncio.wait_for(self._resync_due.wait(), self._config.resync_seconds)
+                self._resync_due.clear()
                 await self._resync()
 
     async def _resync(self) -> None:
@@ -133,16 +138,23 @@ class Steward:
             messages = [f"a running pod's limits are not as they should be: {each}" for each in problems[:1]]
             self._announce("limits", [Notice("RdmaLimitsFailed", message) for message in messages])
 
+    def _with_lost_gpus(self, machine: Machine) -> Machine:
+        """A GPU that falls off the bus keeps its index, or those after it would change pools."""
+        if not machine.gpus:
+            return machine
+        present = {gpu.pci.address: gpu for gpu in machine.gpus}
+        self._gpus_seen.set(self._gpus_seen.value | {address: gpu.pci for address, gpu in present.items()})
+        seen = self._gpus_seen.value
+        gpus = (present.get(address) or Gpu(seen[address]) for address in sorted(seen, key=pci.address_order))
+        return replace(machine, gpus=tuple(gpus))
+
     def _current_conditions(self) -> Conditions:
         machine = self._machine
-        vanished = any(device.away == "trace" for device in machine.rdma)
-        entries = self.issuer.ledger.read().entries if vanished else ()
+        entries = [e for e in self.issuer.ledger.read().entries if e.pod not in self.issuer.outlook.ended]
         return replace(
             self._conditions,
             flapping=self._flapping(),
-            held=frozenset(
-                slot for e in entries if e.pod not in self.issuer.outlook.ended for slot in e.slots
-            ),
+            held=frozenset((entry.resource, slot) for entry in entries for slot in entry.slots),
             toolkit=self._toolkit.read() if machine.gpus and self._config.gpu.libraries != "env" else (),
         )
 
@@ -169,6 +181,7 @@ class Steward:
         self._on_change()
 
     def _on_stranger(self, resource: str) -> None:
+        self.resync_soon()
         for plugin in self.plugins:
             if plugin.resource == resource and plugin.phase is Phase.SERVING:
                 plugin.stand_aside()

@@ -2,12 +2,13 @@
 
 Linux has a fault here: a cgroup that is removed with a limit on it leaves a dangling pointer, and the kernel
 crashes when that RDMA device is next removed. So limits are lifted as soon as the containers have gone,
-before the kubelet removes the pod's cgroup. A container that starts again passes PreStartContainer again.
+before the kubelet removes the pod's cgroup. PreStartContainer sets them again for the next container.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
-from asyncinotify import Inotify, Mask
+from asyncinotify import Inotify, Mask, Watch
 from msgspec import Struct
 
 from numafit_deviceplugins import limits
@@ -26,8 +27,8 @@ from numafit_deviceplugins.pool import Pool
 
 log = logging.getLogger(__name__)
 
-# The kubelet gives the runtime two minutes to create a container, and two to start it.
-_START_SECONDS = 300.0
+# How long after our start a container that the agent before us let through may still appear.
+_HANDOVER_SECONDS = 30.0
 
 Bystanders = dict[str, frozenset[str]]
 """Pod UID -> the cgroups below its own from before any container had a device, such as its sandbox's."""
@@ -39,14 +40,17 @@ class _Pod(Struct):
     bystanders: frozenset[str]
     before_start: frozenset[str] | None = None
     """While a container is starting, the cgroups that were there without it."""
-    started_at: float = 0.0
-    lifted: bool = False
+    start_deadline: float = math.inf
+    emptied: bool = False
+    """Its sandbox has gone, so the next child is a new one."""
 
     def needs_limits(self, children: Set[str], now: float) -> bool:
+        # Without a new child they stay, since a runtime may keep containers within the sandbox's cgroup.
         if (before := self.before_start) is not None:
             sandbox_gone = bool(before) and not children
-            if children - before or sandbox_gone or now > self.started_at + _START_SECONDS:
+            if children - before or sandbox_gone or now > self.start_deadline:
                 self.before_start = None
+        self.emptied = self.emptied or not children
         return self.before_start is not None or bool(children - self.bystanders)
 
 
@@ -59,6 +63,8 @@ class Enforcer:
         self._known = known
         self._remember = remember
         self._pods: dict[Path, _Pod] = {}
+        self._watches: dict[Path, Watch] = {}
+        self._has_looked = False
         self._lock = threading.Lock()
         self._inotify: Inotify | None = None
 
@@ -67,6 +73,8 @@ class Enforcer:
 
         There are two pods if the kubelet has given a slot twice. Either may be starting, or have ended.
         """
+        if not self._has_looked:
+            self.restore(records, pools)
         with self._lock:
             try:
                 for uid in [uid for uid in uids if len(uids) > 1 and self.tree.find(uid)] or uids:
@@ -79,13 +87,12 @@ class Enforcer:
     def _impose(self, uid: str, wanted: Mapping[str, Amounts]) -> None:
         cgroup = self.tree.require(uid)
         children = _children(cgroup)
-        # A lifted pod has no container with a device, whatever else it has.
         is_new = cgroup not in self._pods and uid not in self._known and not self.tree.has_limits(cgroup)
         pod = self._track(cgroup, uid, wanted)
-        if is_new or pod.lifted:
+        if is_new or (pod.emptied and pod.before_start is None and len(children) == 1):
             pod.bystanders = children
             self._remember({each.uid: each.bystanders for each in self._pods.values()})
-        pod.before_start, pod.started_at, pod.lifted = children, time.monotonic(), False
+        pod.before_start, pod.start_deadline, pod.emptied = children, math.inf, False
         self.tree.mend(cgroup, wanted)
 
     def restore(self, records: Records, pools: Mapping[str, Pool]) -> list[str]:
@@ -98,6 +105,7 @@ class Enforcer:
                         self._adopt(cgroup, uid, limits.by_hca(parts))
             # The checkpoint drops a pod that was deleted by force while its containers still run.
             cgroups = list(self._pods)
+            self._has_looked = self._has_looked or bool(pools and not records.problem)
         return [problem for cgroup in cgroups if (problem := self.review(cgroup))]
 
     def _adopt(self, cgroup: Path, uid: str, wanted: Mapping[str, Amounts]) -> None:
@@ -108,9 +116,10 @@ class Enforcer:
         if uid not in self._known and not is_limited and len(children) < 2:
             return  # It has only its sandbox.
         pod = self._track(cgroup, uid, wanted)
-        if is_limited and children and children <= pod.bystanders:
-            # The agent before us may have just let a container start.
-            pod.before_start, pod.started_at = children, time.monotonic()
+        if is_limited and children:
+            pod.before_start = children
+            if children - pod.bystanders:
+                pod.start_deadline = time.monotonic() + _HANDOVER_SECONDS
 
     def review(self, cgroup: Path) -> str | None:
         """Sets or lifts one pod's limits, as is due. Returns what went wrong."""
@@ -123,17 +132,15 @@ class Enforcer:
                 if os.path.isdir(cgroup):
                     self.outcomes["failed"] += 1
                     return str(error)
-                del self._pods[cgroup]
+                self._drop(cgroup)
         return None
 
     def _settle(self, cgroup: Path, pod: _Pod) -> None:
         if pod.needs_limits(_children(cgroup), time.monotonic()):
-            pod.lifted = False
             if devices := self.tree.mend(cgroup, pod.limits):
                 self.outcomes["restored"] += 1
                 log.info("limits restored", extra={"pod": pod.uid, "devices": devices})
         elif self.tree.lift(cgroup):
-            pod.lifted = True
             self.outcomes["lifted"] += 1
 
     def _track(self, cgroup: Path, uid: str, wanted: Mapping[str, Amounts]) -> _Pod:
@@ -143,10 +150,19 @@ class Enforcer:
         self._pods[cgroup].limits = wanted
         return self._pods[cgroup]
 
+    def _drop(self, cgroup: Path) -> None:
+        del self._pods[cgroup]
+        # Unlike other folders, a cgroup keeps its watch when it is removed.
+        if (watch := self._watches.pop(cgroup, None)) and self._inotify:
+            with contextlib.suppress(OSError, KeyError):
+                self._inotify.rm_watch(watch)
+
     def _add_watch(self, cgroup: Path) -> None:
         try:
             if self._inotify:
-                self._inotify.add_watch(cgroup, Mask.CREATE | Mask.DELETE | Mask.ONLYDIR)
+                self._watches[cgroup] = self._inotify.add_watch(
+                    cgroup, Mask.CREATE | Mask.DELETE | Mask.ONLYDIR
+                )
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -45,12 +45,12 @@ def build(
         if obstacle := _obstacle(gpu, config):
             skipped.append((gpu.pci.address, obstacle))
         elif not gpu.mig_enabled:
-            members[config.resource].append(_member(gpu, None, config, conditions))
+            members[config.resource].append(_member(gpu, None, config, machine, conditions))
         else:
             for instance in gpu.mig_instances:
                 profile = re.sub("[^A-Za-z0-9.]+", ".", instance.profile).strip(".")
                 resource = mig_resource(config, profile) if config.mig == "mixed" else config.resource
-                members.setdefault(resource, []).append(_member(gpu, instance, config, conditions))
+                members.setdefault(resource, []).append(_member(gpu, instance, config, machine, conditions))
                 profiles.add(profile)
     own = members[config.resource]
     if config.mig == "single" and profiles and len(profiles) + any(not m.is_mig for m in own) > 1:
@@ -82,7 +82,9 @@ def _obstacle(gpu: Gpu, config: PoolConfig) -> str | None:
     return None if gpu.mig_instances else "it is in MIG mode, and has no instances"
 
 
-def _member(gpu: Gpu, instance: MigInstance | None, config: PoolConfig, conditions: Conditions) -> Member:
+def _member(
+    gpu: Gpu, instance: MigInstance | None, config: PoolConfig, machine: Machine, conditions: Conditions
+) -> Member:
     address, files, fault = (
         gpu.pci.address,
         (f"/dev/nvidia{gpu.minor}", *(instance.files if instance else ())),
@@ -91,10 +93,16 @@ def _member(gpu: Gpu, instance: MigInstance | None, config: PoolConfig, conditio
     name = f"{address}/gi{instance.gpu_instance}/ci{instance.compute_instance}" if instance else address
     if instance:
         fault = fault or instance.fault or (None if instance.files else f"{name} has no capability files")
+    if machine.gpu_files is not None and (missing := sorted({*files, "/dev/nvidiactl"} - machine.gpu_files)):
+        fault = fault or f"the host has no {', '.join(missing)}; run `nvidia-smi` or `nvidia-modprobe` there"
     uuid = instance.uuid if instance else gpu.uuid or ""
-    entry = None if conditions.libraries == "env" else toolkit.find(conditions.toolkit, uuid, files)
+    entry = (
+        None
+        if conditions.libraries == "env"
+        else toolkit.find(conditions.toolkit, uuid, files, machine.gpu_driver)
+    )
     if conditions.libraries == "cdi" and not entry:
-        fault = fault or f"no CDI spec of NVIDIA's toolkit has {name}; run `nvidia-ctk cdi generate`"
+        fault = fault or f"no current CDI spec of NVIDIA's toolkit has {name}; run `nvidia-ctk cdi generate`"
     return Member(
         name=name,
         # These are also the IDs of NVIDIA's plugin, so either can take over the other's pods.

@@ -41,9 +41,10 @@ class Issuer:
         own_variables: cdi.OwnVariables,
         settle: Callable[[], Awaitable[None]],
         on_stranger: Callable[[str], None],
+        on_release: Callable[[], None] = lambda: None,
     ) -> None:
         """`settle()` returns once the pools match the hardware. `on_stranger(resource)` is called when the
-        kubelet has had a grant of one of our resources from another plugin.
+        kubelet has had a grant from another plugin, and `on_release()` when an awaited device may be free.
         """
         self.grants = OpenGrants()
         self.ledger = Ledger(plugin_dir)
@@ -54,6 +55,7 @@ class Issuer:
         self._own_variables = own_variables
         self._settle = settle
         self._on_stranger = on_stranger
+        self._on_release = on_release
         self._seen: Records | None = None
         self._unsure = False
         self._gone: set[str] = set()
@@ -65,7 +67,11 @@ class Issuer:
 
     def learn(self, outlook: Outlook) -> None:
         self._gone &= self._read().by_pod.keys()
-        self.outlook = replace(outlook, ended=outlook.ended | self._gone)
+        before, self.outlook = self.outlook, replace(outlook, ended=outlook.ended | self._gone)
+        if (before != self.outlook or self._gone) and any(
+            m.awaited for p in self.pools.values() for m in p.members
+        ):
+            self._on_release()
         if self._unsure:
             self.catch_up()
 
@@ -80,11 +86,7 @@ class Issuer:
         if self._seen is not None and records is not self._seen:
             known = self._seen.by_pod
             for entry in records.entries:
-                if (
-                    entry.pod not in known
-                    and entry.resource in self.pools
-                    and _MARK not in entry.answer.annotations
-                ):
+                if entry.pod not in known and _MARK not in entry.answer.annotations:
                     self._on_stranger(entry.resource)
         self._seen = self._seen if records.problem else records
         try:

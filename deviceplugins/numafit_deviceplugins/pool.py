@@ -27,8 +27,8 @@ class Conditions(Struct, frozen=True, kw_only=True):
     """Why no CDI spec can be written."""
     flapping: frozenset[str] = frozenset()
     """RDMA devices whose link is up, and not yet trusted."""
-    held: frozenset[str] = frozenset()
-    """The IDs in the kubelet's checkpoint."""
+    held: frozenset[tuple[str, str]] = frozenset()
+    """Resource and ID of all that active pods hold, from any plugin."""
     libraries: Literal["auto", "cdi", "env"] = "auto"
     toolkit: tuple[ToolkitDevice, ...] = ()
 
@@ -50,6 +50,8 @@ class Member(Struct, frozen=True):
     uuid: str | None = None
     """Of the GPU, or of the MIG instance on it."""
     toolkit: ToolkitDevice | None = None
+    awaited: bool = False
+    """Its fault ends with a pod."""
 
     @property
     def is_mig(self) -> bool:

@@ -64,6 +64,7 @@ def build(
                 skipped=(*built.skipped, *(() if built.name else clashes)),
                 wiring=_wiring(built, machine),
             )
+            pool = _minding_holders(pool, conditions)
             pools.append(_needing_cdi(pool, conditions) if config.inject == "cdi" else pool)
         if config.join:
             pools.append(_needing_cdi(_companion(pools[-1]), conditions))
@@ -94,6 +95,29 @@ def _wiring(pool: Pool, machine: Machine) -> Wiring | None:
         pack=config.sharing == "pack",
         per_gpu=config.per_gpu,
     )
+
+
+def _minding_holders(pool: Pool, conditions: Conditions) -> Pool:
+    """A pod may hold a device from another plugin or an earlier config, under a name that hides the clash."""
+    exclusive, devices = pool.config.mode == "exclusive", {m.uuid or m.name: m.name for m in pool.members}
+    holders = {
+        devices[device]: resource
+        for resource, slot in sorted(conditions.held)
+        if (device := slot.partition("::")[0]) in devices
+        and (exclusive or device == slot)
+        and not (resource == pool.resource and slot in pool.member_of)
+    }
+    members = [
+        replace(
+            m,
+            fault=f"{m.name} is still held through {holders[m.name]}, in another mode or pool",
+            awaited=True,
+        )
+        if m.name in holders and not m.fault
+        else m
+        for m in pool.members
+    ]
+    return replace(pool, members=tuple(members)) if holders else pool
 
 
 def _companion(pool: Pool) -> Pool:

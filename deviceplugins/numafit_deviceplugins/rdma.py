@@ -118,7 +118,9 @@ def _dead_ports(device: RdmaDevice) -> str | None:
 def _fault(
     device: RdmaDevice, config: PoolConfig, faults: Mapping[str, str], conditions: Conditions
 ) -> str | None:
-    if device.away == "trace" and not (device.pci and device.pci.address in conditions.held):
+    if device.away == "trace" and not any(
+        device.pci and slot == device.pci.address for _, slot in conditions.held
+    ):
         return f"{device.name} has vanished, and no pod has it"
     if device.away and config.mode == "exclusive":
         return None

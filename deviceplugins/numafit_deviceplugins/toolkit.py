@@ -1,6 +1,7 @@
 """The CDI spec of NVIDIA's container toolkit, through which a container gets the driver's libraries."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from msgspec import Struct
 log = logging.getLogger(__name__)
 
 _KIND = "nvidia.com/gpu"
+_INDEX = re.compile(r"(gpu|mig)?[0-9:]+")
+_GPU_FILE = re.compile(r"/dev/nvidia(-caps/nvidia-cap)?[0-9]+")
+_LIBCUDA = re.compile(r"/libcuda\.so\.([0-9]+\.[0-9.]+)$")
 
 Edits = Mapping[str, Any]
 
@@ -23,10 +27,18 @@ class ToolkitDevice(Struct, frozen=True):
     edits: tuple[Edits, ...]
     """Those for all of the spec's devices, then its own."""
 
-    @property
-    def files(self) -> set[str]:
-        nodes = self.edits[-1].get("deviceNodes") or ()
-        return {str(node.get("path")) for node in nodes if isinstance(node, dict)}
+    def fits(self, files: Sequence[str], driver: str | None) -> bool:
+        """Whether it has just these GPU files, and this driver's libraries. A spec goes out of date."""
+        own = {path for path in _paths(self.edits[-1], "deviceNodes", "path") if _GPU_FILE.fullmatch(path)}
+        libraries = (
+            _LIBCUDA.search(path) for part in self.edits for path in _paths(part, "mounts", "hostPath")
+        )
+        return own == set(files) and all(driver in (None, match[1]) for match in libraries if match)
+
+
+def _paths(edits: Edits, kind: str, key: str) -> list[str]:
+    items = edits.get(kind)
+    return [str(item.get(key)) for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 class _Device(Struct, rename="camel"):
@@ -41,20 +53,13 @@ class _Spec(Struct, rename="camel"):
     container_edits: dict[str, Any] | None = None
 
 
-def find(devices: Iterable[ToolkitDevice], uuid: str, files: Sequence[str]) -> ToolkitDevice | None:
-    """By UUID or, since the toolkit may name devices by index only, as the one with just these GPU files."""
-    by_files = None
-    for device in devices:
-        if device.name == f"{_KIND}={uuid}":
-            return device
-        own = {
-            file
-            for file in device.files
-            if file.removeprefix("/dev/nvidia").isdigit() or "nvidia-cap" in file
-        }
-        if own == set(files) and not device.name.endswith("=all") and "-" not in device.name:
-            by_files = by_files or device
-    return by_files
+def find(
+    devices: Iterable[ToolkitDevice], uuid: str, files: Sequence[str], driver: str | None
+) -> ToolkitDevice | None:
+    """By UUID or, since the toolkit may name devices by index only, by its files."""
+    named = {device.name.partition("=")[2]: device for device in devices}
+    names = [uuid, *filter(_INDEX.fullmatch, named)]
+    return next((named[name] for name in names if name in named and named[name].fits(files, driver)), None)
 
 
 class Reader:

@@ -128,6 +128,32 @@ def test_a_joiner_has_what_the_holder_has_with_and_without_the_toolkits_spec(clu
         assert ("/usr/lib/libcuda.so.570" in each["mounts"]) is toolkit
 
 
+def test_a_gpu_that_changes_mode_under_a_pod_is_offered_only_once_that_has_gone(cluster, node):
+    run(cluster, "holder", {GPU: 1})
+    node.configure_agent({"pools": [{**POOLS[1], "select": {"indexes": [0, 1]}}], "resyncSeconds": 3600})
+    node.agent.restart()
+    checks.wait_for_amounts(node, SHARED, {0: (6, 3, 3)})
+    cluster.delete_pod("holder")
+    checks.wait_for_amounts(node, SHARED, {0: (6, 6, 6)})
+    node.configure_agent({"pools": POOLS, "resyncSeconds": 1})
+    node.agent.restart()
+
+
+def test_the_gpus_after_one_that_falls_off_the_bus_keep_their_pools(cluster, node):
+    before, address = node.device_ids(), node.machine.gpus[0].pci.address
+    entry = node.root / "sys/bus/pci/devices" / address
+    paths = [entry.resolve(), entry, node.root / "proc/driver/nvidia/gpus" / address]
+    node.agent.stop()
+    for number, path in enumerate(paths):
+        path.rename(node.folder / f"lost-{number}")
+    node.agent.start()
+    expected = {**before, GPU: before[GPU] - {uuid(node, 0)}, JOIN: set(map(str, range(64)))}
+    wait_for(node.device_ids, "the other GPUs", until=lambda ids: ids == expected)
+    for number, path in enumerate(paths):
+        (node.folder / f"lost-{number}").rename(path)
+    wait_for(lambda: node.device_ids() == before, "its return")
+
+
 def phases(node, phase):
     return [
         bool(checks.metric(node, "numafit_plugin_phase", resource=name, phase=phase))

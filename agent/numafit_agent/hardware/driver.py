@@ -44,12 +44,23 @@ def control_files(tree: Tree, driver_root: str) -> tuple[str, tuple[str, ...]]:
     return (root if root and files else "/"), files
 
 
+def device_files(tree: Tree, dev_root: str) -> frozenset[str] | None:
+    """The driver makes them only when they are first used, or `nvidia-modprobe` is run."""
+    dev = f"{dev_root.rstrip('/')}/dev".lstrip("/")
+    if not tree.exists(dev):
+        return None
+    own = [f"/dev/{name}" for name in tree.names(dev) if name.startswith("nvidia")]
+    return frozenset([*own, *(f"/dev/nvidia-caps/{name}" for name in tree.names(f"{dev}/nvidia-caps"))])
+
+
 def fingerprint(tree: Tree, driver_root: str) -> Hashable:
     """Changes when the driver's parts, or MIG instances, come or go. None of that sends a uevent."""
     gpus = [f"{_CAPABILITIES}/{name}/mig" for name in sorted(tree.names(_CAPABILITIES)) if name != "mig"]
     instances = [f"{gpu}/{name}" for gpu in gpus for name in sorted(tree.names(gpu))]
+    dev_root, _ = control_files(tree, driver_root)
     return (
-        control_files(tree, driver_root),
+        dev_root,
+        device_files(tree, dev_root),
         library(tree, driver_root),
         tuple((path, frozenset(tree.names(path))) for path in instances),
     )

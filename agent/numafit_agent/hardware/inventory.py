@@ -37,6 +37,7 @@ def read_machine(root: Path, driver_root: str = "/") -> Machine:
         rdma_netns=rdma.netns_mode(tree),
         gpu_control_files=control_files,
         gpu_dev_root=dev_root,
+        gpu_files=driver.device_files(tree, dev_root),
         gpu_driver=driver.version(tree),
         sources=(cpu_source, numa_source, pci_source, rdma_source, gpu_source),
     )

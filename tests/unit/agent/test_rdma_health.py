@@ -66,7 +66,7 @@ def test_a_device_that_vanishes_whole_is_away_only_if_it_can_be(host, exclusive,
     assert (ADDRESS in host.members()) is stays
     if stays:
         assert "has vanished" in host.members()[ADDRESS].fault
-        assert host.members(conditions=Conditions(held=frozenset([ADDRESS])))[ADDRESS].fault is None
+        assert host.members(conditions=Conditions(held=frozenset([("a/vf", ADDRESS)])))[ADDRESS].fault is None
 
 
 def test_a_shared_device_in_another_namespace_is_unhealthy(host):

@@ -104,3 +104,40 @@ def test_hcas_are_listed_by_their_gpus_and_not_by_name_or_address():
     (pool,) = pools.build([PoolConfig("a/all", "rdma", "all")], Machine(gpus=gpus, rdma=hcas))
     env = common_env([Grant.of(pool, ["0"])], [each.pci for each in gpus])
     assert env["NCCL_IB_HCA"] == "=mlx5_1,mlx5_3,mlx5_0,mlx5_2"
+
+
+@pytest.mark.parametrize(
+    ("mode", "held", "healthy"),
+    [
+        ("exclusive", ("nvidia.com/gpu", "GPU-0"), True),
+        ("exclusive", ("nvidia.com/gpu", "GPU-0::1"), False),
+        ("exclusive", ("other.io/gpu", "GPU-0"), False),
+        ("shared", ("nvidia.com/gpu", "GPU-0"), False),
+        ("shared", ("nvidia.com/gpu.shared", "GPU-0::7"), True),
+    ],
+)
+def test_a_gpu_that_a_pod_holds_in_another_mode_or_pool_is_not_offered(mode, held, healthy):
+    (pool,) = pools.build(
+        [replace(GPUS, mode=mode)], Machine(gpus=(gpu(0), gpu(1))), Conditions(held=frozenset([held]))
+    )
+    assert [not member.fault for member in pool.members] == [healthy, True]
+
+
+def test_a_gpu_whose_file_the_host_lacks_is_unhealthy():
+    (pool,) = pools.build(
+        [GPUS], Machine(gpus=(gpu(0), gpu(1)), gpu_files=frozenset({"/dev/nvidia0", "/dev/nvidiactl"}))
+    )
+    assert (pool.healthy_ids, "no /dev/nvidia1" in pool.members[1].fault) == ({"GPU-0"}, True)
+
+
+@pytest.mark.parametrize(
+    ("minor", "driver", "used"), [(0, "570.1", True), (3, "570.1", False), (0, "580.2", False)]
+)
+def test_a_toolkit_spec_that_is_out_of_date_is_passed_over(minor, driver, used):
+    edits = (
+        {"mounts": [{"hostPath": "/usr/lib/libcuda.so.570.1"}]},
+        {"deviceNodes": [{"path": f"/dev/nvidia{minor}"}]},
+    )
+    conditions = Conditions(toolkit=(toolkit.ToolkitDevice("nvidia.com/gpu=GPU-0", "0.5.0", edits),))
+    (pool,) = pools.build([GPUS], Machine(gpus=(gpu(0),), gpu_driver=driver), conditions)
+    assert (pool.members[0].toolkit is not None, pool.members[0].fault) == (used, None)

@@ -1,13 +1,14 @@
 """Limits and cgroup layouts, on plain files."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from numafit.machine import Machine, PciFunction, RdmaDevice
 from numafit_agent import notices
-from numafit_deviceplugins import cgroups, limits, pools
+from numafit_deviceplugins import cgroups, enforcer, limits, pools
 from numafit_deviceplugins.cgroups import CgroupError, Cgroups
 from numafit_deviceplugins.config import UNLIMITED, PoolConfig
 from numafit_deviceplugins.enforcer import Enforcer
@@ -122,7 +123,9 @@ class Pod:
     POOLS = {pool.resource: pool for pool in pools.build([SHARED], Machine(rdma=(HCA,)), AUTO)}  # noqa: RUF012
     RECORDS = Records((Entry(UID, "app", "a/hca", {-1: ["0000:01:00.0::0"]}),))
 
-    def __init__(self, folder):
+    def __init__(self, folder, monkeypatch):
+        self.now = 0
+        monkeypatch.setattr(enforcer, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.tree = tree(folder, f"kubepods/pod{UID}")
         self.cgroup = folder / f"kubepods/pod{UID}"
         self.stored = {}
@@ -138,6 +141,10 @@ class Pod:
             self.enforcer.impose({UID}, self.RECORDS, self.POOLS)
         elif action == "restart":
             self.restart_agent()
+        elif action == "restart-unlooked":
+            self.enforcer = Enforcer(self.tree, {}, self.stored.update)
+        elif action == "later":
+            self.now += 3600
         else:
             (Path.mkdir if action[0] == "+" else Path.rmdir)(self.cgroup / action[1:])
         self.enforcer.review(self.cgroup)
@@ -153,17 +160,24 @@ class Pod:
         ("pre-start +a pre-start +b -a -b", "LLLLL-"),
         ("pre-start +a pre-start -a +b", "LLLLL"),
         ("pre-start -sandbox", "L-"),
-        ("pre-start +app restart -app restart", "LLL--"),
+        ("pre-start +app restart later -app restart", "LLLL--"),
+        ("pre-start +a pre-start restart -a +b -b", "LLLLLL-"),
+        ("pre-start later later -sandbox", "LLL-"),
+        ("pre-start +a -a +unasked pre-start +b -b", "LL-LLLL"),
+        ("pre-start +a -a -sandbox +sandbox2 pre-start +a -a", "LL--LLL-"),
+        ("+trainer restart-unlooked pre-start +b -b", "--LLL"),
         ("pre-start restart +app -app", "LLL-"),
         ("+app restart pre-start +b -b -app -sandbox", "-LLLLL-"),
     ],
 )
-def test_limits_hold_while_a_container_can_use_them_and_are_gone_before_the_cgroup(tmp_path, story, limited):
-    assert "".join(map(Pod(tmp_path).step, story.split())) == limited
+def test_limits_hold_while_a_container_can_use_them_and_are_gone_before_the_cgroup(
+    tmp_path, monkeypatch, story, limited
+):
+    assert "".join(map(Pod(tmp_path, monkeypatch).step, story.split())) == limited
 
 
-def test_a_pod_that_has_ended_does_not_hold_back_one_that_was_given_the_same_slot(tmp_path):
-    pod = Pod(tmp_path)
+def test_a_pod_that_has_ended_does_not_hold_back_one_that_was_given_the_same_slot(tmp_path, monkeypatch):
+    pod = Pod(tmp_path, monkeypatch)
     records = Records((*Pod.RECORDS.entries, replace(Pod.RECORDS.entries[0], pod="ended")))
     pod.enforcer.impose({UID, "ended"}, records, Pod.POOLS)
     assert pod.tree.has_limits(pod.cgroup)
