@@ -1,6 +1,7 @@
 """What is checked on every cgroup set-up."""
 
-from tests.kernel.workloads import container
+from numafit_lab.guest.rdma import PHYSICAL
+from tests.kernel.workloads import container, remove
 
 
 def limits_bind_one_pod_and_spare_its_neighbour(start_pod):
@@ -16,3 +17,10 @@ def limits_bind_one_pod_and_spare_its_neighbour(start_pod):
     greedy.ask("release")
     assert greedy.ask("take_handles") == {"rxe0": [2, "EAGAIN"]}
     assert neighbour.ask("take_handles") == {"rxe0": [2, "EAGAIN"]}
+    return greedy, neighbour
+
+
+def the_kernel_survives_removing_the_devices_after(guest, *pods):
+    remove(*pods)
+    for hca in PHYSICAL:
+        guest.run(f"rdma link del {hca.name}; {hca.add_command}")

@@ -4,8 +4,8 @@ So the agent must lift a pod's limits before the kubelet removes its cgroup. A f
 which is why this file is the last to use it.
 """
 
-from numafit_lab.guest.rdma import PHYSICAL
-from tests.kernel.workloads import container, remove
+from tests.kernel import checks
+from tests.kernel.workloads import container
 
 
 def test_a_device_can_be_removed_after_its_limited_pods_have_gone(guest, start_pod):
@@ -14,7 +14,4 @@ def test_a_device_can_be_removed_after_its_limited_pods_have_gone(guest, start_p
     assert deleted.answer() == {"rxe0": [6, "EAGAIN"]}
     assert finished.answer() == {"rxe1": [7, "EAGAIN"]}
     guest.wait_for(lambda: finished.status()["state"]["terminated"], "the pod to finish by itself")
-    remove(deleted, finished)
-
-    for hca in PHYSICAL:
-        guest.run(f"rdma link del {hca.name}; {hca.add_command}")
+    checks.the_kernel_survives_removing_the_devices_after(guest, deleted, finished)

@@ -13,9 +13,10 @@ from tests.kernel import checks
     ],
     indirect=True,
 )
-def test_limits_bind_one_pod_and_spare_its_neighbour(guest, start_pod):
+def test_limits_are_enforced_and_then_lifted(guest, start_pod):
     hierarchy = {1: "/sys/fs/cgroup/rdma", 2: "/sys/fs/cgroup"}[guest.cgroup_version]
     top = {"systemd": "kubepods.slice", "cgroupfs": "kubepods"}[guest.cgroup_driver]
     assert guest.run(f"cd {hierarchy}; ls kubepods*/rdma.max").split() == [f"{top}/rdma.max"]
 
-    checks.limits_bind_one_pod_and_spare_its_neighbour(start_pod)
+    pods = checks.limits_bind_one_pod_and_spare_its_neighbour(start_pod)
+    checks.the_kernel_survives_removing_the_devices_after(guest, *pods)
