@@ -1,6 +1,7 @@
 """How close GPUs and HCAs are granted, and how long choosing takes. docs/performance.md has the method."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from benchmarks import pairs
@@ -12,6 +13,7 @@ from numafit_lab import entry, machines
 from numafit_lab.cluster import Cluster
 
 PODS = 500
+MACHINES = ("reference", "reference-sriov", "dgx-a100", "ndv5", "p5")
 
 
 def choosing() -> None:
@@ -36,25 +38,28 @@ def choosing() -> None:
 
 def grants() -> None:
     """500 pods with churn and bursts on a real kubelet, for each machine, policy and kind of HCA pool"""
-    for name in ("reference", "dgx-a100", "ndv5", "p5"):
-        for policy, slots in (("single-numa-node", 1), ("none", 2)):
-            config = {"pools": pairs.pools(slots)}
-            alone = {"controller_manager": False, "scheduler": False}
-            with Cluster(machine=name, policy=policy, agent_config=config, **alone) as cluster:
-                trial = pairs.Trial(cluster, cluster.node("n0"), slots, seed=1)
-                trial.run(PODS)
+    for policy, slots in (("single-numa-node", 1), ("none", 2)):
+        options = {
+            "agent_config": {"pools": pairs.pools(slots)},
+            "controller_manager": False,
+            "scheduler": False,
+        }
+        quiet = {"kubelet_config": {"eventRecordQPS": 1, "eventBurst": 1}, "kubelet_flags": ["-v=0"]}
+        with Cluster(nodes=len(MACHINES), machine=MACHINES, policy=policy, **options, **quiet) as cluster:
+            trials = [pairs.Trial(cluster, node, slots, seed) for seed, node in enumerate(cluster.nodes, 1)]
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda trial: trial.run(PODS), trials))
+        for name, trial in zip(MACHINES, trials, strict=True):
             print(f"  {name}, {policy}, {'shared' if slots > 1 else 'exclusive'}")
-            for label, equal in (("equal counts", True), ("other shapes", False)):
-                found = [each for each in trial.outcomes if (each.shape[0] == each.shape[1]) is equal]
-                ours = 100 * sum(each.granted <= each.best for each in found) / len(found)
-                lowest = 100 * sum(each.lowest_ids <= each.best for each in found) / len(found)
-                report(
-                    f"  {label}: the best on offer, of {len(found)}",
-                    ours,
-                    "%",
-                    at_least=100 if equal else None,
-                )
-                report("    baseline: the lowest ids", lowest, "%")
+            _report_rates("equal counts", [o for o in trial.outcomes if o.shape[0] == o.shape[1]], 100)
+            _report_rates("other shapes", [o for o in trial.outcomes if o.shape[0] != o.shape[1]], None)
+
+
+def _report_rates(label: str, found: list[pairs.Outcome], target: float | None) -> None:
+    ours = 100 * sum(each.granted <= each.best for each in found) / len(found)
+    report(f"  {label}: the best on offer, of {len(found)}", ours, "%", at_least=target)
+    lowest = 100 * sum(each.lowest_ids <= each.best for each in found) / len(found)
+    report("    baseline: the lowest ids", lowest, "%")
 
 
 if __name__ == "__main__":

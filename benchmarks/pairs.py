@@ -59,6 +59,14 @@ def least_distance(gpus: Sequence[PciFunction], hcas: Sequence[PciFunction], pai
     return min((cost for served, cost in cheapest.items() if len(served) == pairs), default=math.inf)
 
 
+def least_around_one(
+    gpus: Sequence[PciFunction], hcas: Sequence[PciFunction], counts: tuple[int, int]
+) -> float:
+    """For one device of a kind with several of the other, whose distances to it all count."""
+    ones, several = (gpus, hcas) if counts[0] == 1 else (hcas, gpus)
+    return min(sum(sorted(pci.distance(one, each) for each in several)[: max(counts)]) for one in ones)
+
+
 class Trial:
     def __init__(self, cluster: Cluster, node: Node, slots: int, seed: int) -> None:
         self._api, self._node, self._dice = cluster.api, node, Random(seed)
@@ -176,4 +184,7 @@ class Trial:
         ]
         pairs = min(*shape, *map(len, got))
         lowest = offered[0][: shape[0]], offered[1][: shape[1]]
-        return Outcome(shape, *(least_distance(*sides, pairs) for sides in (got, offered, lowest)))
+        if shape[0] == shape[1]:
+            return Outcome(shape, *(least_distance(*sides, pairs) for sides in (got, offered, lowest)))
+        counts = len(got[0]), len(got[1])
+        return Outcome(shape, *(least_around_one(*sides, counts) for sides in (got, offered, lowest)))
