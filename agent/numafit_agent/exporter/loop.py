@@ -148,7 +148,10 @@ class Exporter:
         aside = [plugin.pool for plugin in self._plugins if plugin.phase is Phase.ASIDE]
         result = state.build(reading, self._machine(), pools, self._recollection, aside=aside)
         # Before the NRT is written, so that the scheduler never counts on more than the plugins know.
-        self._issuer.learn(outlook.of(recorded, reading, result, aside))
+        counted = self._issuer.outlook.ended.union(
+            each.kubelet_uid for each in self._recollection.pods.values()
+        )
+        self._issuer.learn(outlook.of(recorded, counted, reading, result, aside))
         self._outlast(result.doubts, reading.allocatable)
         published = result.with_doubts_as_gaps()
         await self.publisher.publish(node, codec.encode(published, result.pod_names))

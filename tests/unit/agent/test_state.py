@@ -10,13 +10,14 @@ from numafit.machine import Cpu, Machine, NumaNode
 from numafit.node import Device, MemoryBlock
 from numafit.nrt import codec
 from numafit.policy import Policy
-from numafit_agent.exporter import state
+from numafit_agent.exporter import outlook, state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Patience
 from numafit_agent.hardware import inventory
 from numafit_agent.kubelet.checkpoints import Checkpoints, CpuState, DeviceState, MemoryState, ZoneBook
 from numafit_agent.kubelet.configuration import Settings
 from numafit_agent.kubelet.podresources import Allocatable, Assignment, KubeletError, ListedPod
 from numafit_agent.objects import Pod
+from numafit_deviceplugins.ledger import Entry, Records
 from tests import upstream_plugin
 from tests.shared_data import SHARED, needs_shared
 
@@ -74,6 +75,16 @@ def test_a_finished_pod_that_an_old_kubelet_still_lists_holds_nothing():
         (("ns", "heir"),),
         (),
     )
+
+
+@pytest.mark.parametrize(
+    ("api_pods", "counted", "ended"),
+    [(api_pod("new"), set(), {"uid-old"}), ({}, {"uid-old"}, {"uid-old"}), ({}, set(), set())],
+)
+def test_a_pod_that_so_far_has_only_an_init_containers_devices_has_not_ended(api_pods, counted, ended):
+    before = Records((Entry("uid-old", "app", GPU, {0: ["g0"]}), Entry("uid-new", "init", GPU, {1: ["g1"]})))
+    changes = {"api_pods": api_pods, "listed": (listed("new"),)}
+    assert outlook.of(before, counted, replace(EMPTY, **changes), build(**changes), ()).ended == ended
 
 
 def test_the_shared_pool_that_an_old_kubelet_lists_is_not_subtracted():
