@@ -28,6 +28,7 @@ from numafit_deviceplugins.plugin import Phase
 log = logging.getLogger(__name__)
 
 _SIGN_OFF_SECONDS = 1.0
+_SECOND_LOOK_SECONDS = (0.5, 2.0, 10.0)
 
 
 async def run(config: Config) -> None:
@@ -48,6 +49,7 @@ class _Agent:
         self._config = config
         self._plugin_dir = Path(config.kubelet.device_plugin_dir)
         folders = paths.of(config)
+        self._second_looks: list[asyncio.TimerHandle] = []
         self._metrics = Metrics()
         self._announcer = Announcer(api, node_name(config))
         self._steward = Steward(
@@ -138,9 +140,17 @@ class _Agent:
         self._exporter.devices_changed()
 
     def _on_socket(self) -> None:
+        self._check_plugins()
+        self._exporter.devices_changed()
+        # A socket appears before its server listens, and nothing marks that later moment.
+        for timer in self._second_looks:
+            timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._second_looks = [loop.call_later(delay, self._check_plugins) for delay in _SECOND_LOOK_SECONDS]
+
+    def _check_plugins(self) -> None:
         for plugin in self._plugins:
             plugin.check()
-        self._exporter.devices_changed()
 
     def _on_device_checkpoint(self) -> None:
         self._steward.issuer.catch_up()

@@ -1,5 +1,7 @@
 """The device plugins against a real kubelet."""
 
+import socket
+
 import pytest
 
 from numafit_lab import pods
@@ -120,6 +122,24 @@ def test_it_stands_aside_while_another_plugin_serves_the_gpus(cluster, node, soc
 
     rival.stop()
     wait_for(lambda: node.device_ids()[GPU] == ours, "the agent to take the GPUs over")
+
+
+def test_a_plugin_that_listens_only_after_its_socket_was_seen_is_noticed(node):
+    path = node.kubelet_dir / "device-plugins/nvidia-gpu.sock"
+    before = checks.metric(node, "numafit_refresh_duration_seconds_count", result="ok")
+    with socket.socket(socket.AF_UNIX) as late:
+        late.bind(str(path))
+        wait_for(
+            lambda: checks.metric(node, "numafit_refresh_duration_seconds_count", result="ok") > before,
+            "the agent to see the socket",
+        )
+        late.listen(100)
+        wait_for(
+            lambda: checks.metric(node, "numafit_plugin_phase", resource=GPU, phase="standing-aside"), "aside"
+        )
+    path.unlink()
+    wait_for(lambda: checks.metric(node, "numafit_plugin_phase", resource=GPU, phase="serving"), "its return")
+    wait_for(lambda: len(node.device_ids()[GPU]) == 8, "the agent to take the GPUs over")
 
 
 def test_nvidias_plugin_keeps_the_gpus_through_restarts_of_agent_and_kubelet(cluster, node):

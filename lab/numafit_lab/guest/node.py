@@ -20,7 +20,7 @@ from numafit_lab.guest.disk import Disk
 from numafit_lab.guest.service import Service
 from numafit_lab.guest.shell import Shell
 from numafit_lab.options import merged
-from numafit_lab.waiting import wait_for
+from numafit_lab.waiting import WaitTimeoutError, wait_for
 
 T = TypeVar("T")
 
@@ -146,7 +146,12 @@ class Guest:
         plane.etcd.start()
         plane.apiserver.start()
         plane.install()
-        self.machine.wait_ready()
+        try:
+            self.machine.wait_ready()
+        except WaitTimeoutError:
+            # Now and then an emulated CPU loses its timer early in the boot.
+            self.machine.kill()
+            self.machine.start()
         self._shell.connection.start()
 
     def _join(self) -> None:
