@@ -1,5 +1,6 @@
 """`numafit scheduler`."""
 
+import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,7 +9,7 @@ import typer
 from numafit import address
 from numafit.errors import InputError
 from numafit_cli import logs
-from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
+from numafit_scheduler.settings import Candidacy, Settings, Strategy, UnknownNodes
 
 _DEFAULT = Settings()
 
@@ -33,6 +34,13 @@ def command(
     listen: Annotated[str, typer.Option(help="For /healthz, /readyz and /metrics.")] = _DEFAULT.listen,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
     log_format: Literal["json", "text"] = "json",
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="NAMESPACE/NAME", help="Act only while our kube-scheduler holds this Lease."),
+    ] = None,
+    identity: Annotated[
+        str | None, typer.Option(help="That kube-scheduler's host name.", show_default="this host's name")
+    ] = None,
 ) -> None:
     """Run the extender that lets kube-scheduler bind a pod only where the kubelet will admit it."""
     import asyncio
@@ -44,7 +52,10 @@ def command(
             address.parse(text)
         except ValueError as error:
             raise InputError(f"{flag}: {error}") from error
+    if lease is None and identity is not None:
+        raise InputError("--identity has no effect without --lease")
+    identity = socket.gethostname() if identity is None else identity
+    candidacy = None if lease is None else Candidacy.parse(lease, identity)
     logs.configure(log_level, log_format)
-    asyncio.run(
-        daemon.run(Settings(scheduler_name, strategy, unknown_nodes, extender_address, listen), kubeconfig)
-    )
+    settings = Settings(scheduler_name, strategy, unknown_nodes, extender_address, listen, candidacy)
+    asyncio.run(daemon.run(settings, kubeconfig))

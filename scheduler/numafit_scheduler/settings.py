@@ -1,6 +1,7 @@
 """The extender's settings."""
 
 import enum
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -9,6 +10,9 @@ from numafit.errors import InputError
 from numafit.settings import suggest
 
 STRATEGY_ANNOTATION = "numafit.io/strategy"
+
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 
 class Strategy(enum.StrEnum):
@@ -24,6 +28,23 @@ class UnknownNodes(enum.StrEnum):
     LAST_RESORT = "last-resort"
 
 
+class Candidacy(Struct, frozen=True):
+    """The Lease that kube-scheduler elects through, and the host name of the kube-scheduler beside us."""
+
+    namespace: str
+    name: str
+    identity: str
+
+    @classmethod
+    def parse(cls, lease: str, identity: str) -> "Candidacy":
+        namespace, _, name = lease.partition("/")
+        if not (_NAMESPACE.fullmatch(namespace) and _NAME.fullmatch(name)):
+            raise InputError(f"--lease: {lease!r} is not NAMESPACE/NAME, as in numafit/numafit-scheduler")
+        if not identity.strip():
+            raise InputError("--identity is empty; it must be kube-scheduler's host name")
+        return cls(namespace, name, identity)
+
+
 class Settings(Struct, frozen=True):
     scheduler_name: str = "numafit"
     strategy: Strategy = Strategy.KEEP_ROOM
@@ -31,6 +52,8 @@ class Settings(Struct, frozen=True):
     # The verbs have no authentication, and one of them binds pods.
     extender_address: str = "127.0.0.1:9718"
     listen: str = ":9719"
+    candidacy: Candidacy | None = None
+    """None if this is the only copy."""
 
     def strategy_for(self, annotations: Mapping[str, str]) -> Strategy:
         """Raises InputError if the pod asks for one that does not exist."""
