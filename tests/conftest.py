@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from numafit.errors import NumafitError
-from numafit_lab import entry, isolation
+from numafit_lab import entry, isolation, tools
 from numafit_lab.guest import disk
 
 TESTS = Path(__file__).resolve().parent
@@ -33,6 +33,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     sys.stderr.write("\nStarting again inside the lab's namespaces.\n")
     os.chdir(config.invocation_params.dir)
     try:
+        for name in ("helm", "promtool"):
+            tools.locate(name)
         if needs_guest:
             disk.locate(config.rootpath / "requirements/runtime.txt")
         entry.execute([sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)])

@@ -10,15 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from numafit.errors import NumafitError
-from numafit_lab import cache, releases
+from numafit_lab import cache, conda, releases
 from numafit_lab.console import say
 from numafit_lab.releases import KUBERNETES_PROGRAMS, KUBERNETES_VERSION
 
 NAMES = ("etcd", *KUBERNETES_PROGRAMS)
 _KUBERNETES_MINOR = tuple(int(part) for part in KUBERNETES_VERSION.split(".")[:2])
 _OLDEST_ETCD = (3, 4)
-_CONDA_CLIENTS = ("micromamba", "mamba", "conda")
-_CONDA_TIMEOUT_SECONDS = 1200
 
 
 def locate(sources: releases.Sources = releases.OFFICIAL) -> dict[str, Path]:
@@ -65,7 +63,7 @@ def _fits(program: Path) -> bool:
 
 
 def _fetch(folder: Path, sources: releases.Sources) -> None:
-    for client in filter(shutil.which, _CONDA_CLIENTS):
+    for client in conda.clients():
         say(f"fetching Kubernetes {KUBERNETES_VERSION} and etcd from conda-forge with {client}")
         try:
             _from_conda_forge(client, folder)
@@ -89,22 +87,11 @@ def _from_conda_forge(client: str, folder: Path) -> None:
     packages = [f"kubernetes-{part}={KUBERNETES_VERSION}" for part in ("server", "node", "client")]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         prefix = Path(scratch, "env")
-        # The programs are Go's, and need none of the libraries that their packages depend on.
-        options = ["--yes", "--quiet", "--no-deps", "--override-channels", "--channel", "conda-forge"]
+        conda.install(client, prefix, [*packages, "etcd>=3.4"])
         try:
-            subprocess.run(
-                [client, "create", "--prefix", str(prefix), *options, *packages, "etcd>=3.4"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_CONDA_TIMEOUT_SECONDS,
-                check=True,
-            )
             for name in NAMES:
                 (prefix / "bin" / name).resolve(strict=True).replace(folder / name)
-        except subprocess.CalledProcessError as error:
-            raise NumafitError((error.stderr or error.stdout).strip()[-1000:] or str(error)) from error
-        except (OSError, subprocess.TimeoutExpired) as error:
+        except OSError as error:
             raise NumafitError(str(error)) from error
 
 

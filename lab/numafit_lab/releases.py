@@ -36,15 +36,20 @@ def download(folder: Path, sources: Sources) -> None:
     for name in KUBERNETES_PROGRAMS:
         url = f"{sources.kubernetes}/v{KUBERNETES_VERSION}/bin/linux/{architecture()}/{name}"
         _save_checked(url, f"{url}.sha256", folder / name)
+        (folder / name).chmod(0o755)
 
     release = f"{sources.etcd}/v{ETCD_VERSION}"
     stem = f"etcd-v{ETCD_VERSION}-linux-{architecture()}"
-    archive = folder / f"{stem}.tar.gz"
-    _save_checked(f"{release}/{archive.name}", f"{release}/SHA256SUMS", archive)
-    _unpack(archive, f"{stem}/etcd", folder / "etcd")
+    take(f"{release}/{stem}.tar.gz", f"{release}/SHA256SUMS", f"{stem}/etcd", folder / "etcd")
+
+
+def take(url: str, sums_url: str, member: str, path: Path) -> None:
+    """Saves one program out of a published archive."""
+    archive = path.with_name(url.rpartition("/")[2])
+    _save_checked(url, sums_url, archive)
+    _unpack(archive, member, path)
     archive.unlink()
-    for name in ("etcd", *KUBERNETES_PROGRAMS):
-        (folder / name).chmod(0o755)
+    path.chmod(0o755)
 
 
 def _save_checked(url: str, sums_url: str, path: Path) -> None:
