@@ -45,6 +45,7 @@ def download(folder: Path, sources: Sources) -> None:
 
 def take(url: str, sums_url: str, member: str, path: Path) -> None:
     """Saves one program out of a published archive."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     archive = path.with_name(url.rpartition("/")[2])
     _save_checked(url, sums_url, archive)
     _unpack(archive, member, path)

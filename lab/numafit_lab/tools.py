@@ -2,6 +2,9 @@
 
 import platform
 import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,66 +12,66 @@ from msgspec import Struct
 from numafit.errors import NumafitError
 from numafit_lab import cache, conda, releases
 from numafit_lab.console import say
-
-
-class Release(Struct, frozen=True):
-    """A project's own archive. `{arch}` stands for the processor."""
-
-    url: str
-    sums_url: str
-    member: str
+from numafit_lab.guest.apt import Apt
 
 
 class Tool(Struct, frozen=True):
-    package: str
-    """On conda-forge."""
-    release: Release | None = None
+    """Where a program can be had."""
+
+    conda_package: str | None = None
     needs_libraries: bool = False
+    debian_package: str | None = None
+    release: tuple[str, str, str] | None = None
+    """The project's own archive, its checksums, and the program's path in it. `{arch}` is the processor."""
 
 
 _HELM = "https://get.helm.sh/helm-v3.19.0-linux-{arch}.tar.gz"
 _PROMETHEUS = "https://github.com/prometheus/prometheus/releases/download/v2.53.0"
+_STEM = "prometheus-2.53.0.linux-{arch}"
 TOOLS = {
-    "helm": Tool("kubernetes-helm>=3.14", Release(_HELM, f"{_HELM}.sha256sum", "linux-{arch}/helm")),
+    "helm": Tool("kubernetes-helm>=3.14", release=(_HELM, f"{_HELM}.sha256sum", "linux-{arch}/helm")),
+    # conda-forge's Prometheus comes without it.
     "promtool": Tool(
-        "prometheus>=2.34",
-        Release(
-            f"{_PROMETHEUS}/prometheus-2.53.0.linux-{{arch}}.tar.gz",
-            f"{_PROMETHEUS}/sha256sums.txt",
-            "prometheus-2.53.0.linux-{arch}/promtool",
-        ),
+        debian_package="prometheus",
+        release=(f"{_PROMETHEUS}/{_STEM}.tar.gz", f"{_PROMETHEUS}/sha256sums.txt", f"{_STEM}/promtool"),
     ),
     "buildah": Tool("buildah>=1.28", needs_libraries=True),
 }
 
 
 def locate(name: str) -> Path:
-    """From the PATH, else from conda-forge, else from the project's releases."""
+    """From the PATH, else from conda-forge or Debian, else from the project's releases."""
     if found := shutil.which(name):
         return Path(found).absolute()
-    entry = cache.entry(f"{name}-{platform.machine()}", lambda folder: _fetch(name, folder / "env"))
-    return entry / "env/bin" / name
+    program = f"env/bin/{name}"
+    return cache.entry(f"{name}-{platform.machine()}", lambda folder: _fetch(folder / program)) / program
 
 
-def _fetch(name: str, prefix: Path) -> None:
-    tool = TOOLS[name]
-    for client in conda.clients():
-        say(f"fetching {name} from conda-forge with {client}")
+def _fetch(program: Path) -> None:
+    for source, attempt in _sources(TOOLS[program.name], program):
+        say(f"fetching {program.name} from {source}")
         try:
-            conda.install(client, prefix, [tool.package], dependencies=tool.needs_libraries)
-        except NumafitError as error:
-            say(f"{client} did not deliver: {error}")
-            shutil.rmtree(prefix, ignore_errors=True)
-        else:
-            return
-    advice = f"install micromamba, or put {name} on the PATH"
-    if tool.release is None:
-        raise NumafitError(f"cannot find {name}: {advice}")
-    say(f"downloading the official release of {name}")
-    (prefix / "bin").mkdir(parents=True)
-    parts = (tool.release.url, tool.release.sums_url, tool.release.member)
-    url, sums_url, member = (part.format(arch=releases.architecture()) for part in parts)
-    try:
-        releases.take(url, sums_url, member, prefix / "bin" / name)
-    except NumafitError as error:
-        raise NumafitError(f"{error}; {advice}") from error
+            return attempt()
+        except (NumafitError, OSError) as error:
+            say(f"that failed: {error}")
+            shutil.rmtree(program.parents[1], ignore_errors=True)
+    raise NumafitError(f"cannot fetch {program.name}; put it on the PATH")
+
+
+def _sources(tool: Tool, program: Path) -> Iterator[tuple[str, Callable[[], None]]]:
+    if tool.conda_package:
+        for client in conda.clients():
+            install = partial(conda.install, client, program.parents[1], [tool.conda_package])
+            yield f"conda-forge with {client}", partial(install, dependencies=tool.needs_libraries)
+    if tool.debian_package and platform.machine() == "x86_64" and shutil.which("apt-get"):
+        yield "Debian", partial(_from_debian, tool.debian_package, program)
+    if tool.release:
+        url, sums_url, member = (part.format(arch=releases.architecture()) for part in tool.release)
+        yield "its official release", partial(releases.take, url, sums_url, member, program)
+
+
+def _from_debian(package: str, program: Path) -> None:
+    program.parent.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(dir=program.parent) as scratch:
+        Apt(Path(scratch, "apt"), "bookworm").unpack(Path(scratch, "tree"), package, dependencies=False)
+        Path(scratch, "tree/usr/bin", program.name).rename(program)
