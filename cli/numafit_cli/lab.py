@@ -1,12 +1,24 @@
 """`numafit lab`. The lab is imported only inside commands, so that it does not slow the agent's start."""
 
+import importlib.util
 import json
 import sys
 from typing import Annotated
 
 import typer
 
+from numafit.errors import NumafitError
+
 app = typer.Typer(no_args_is_help=True, help="Real Kubernetes programs on made-up GPU machines.")
+
+
+@app.callback()
+def _require_lab() -> None:
+    if importlib.util.find_spec("numafit_lab") is None:
+        raise NumafitError(
+            "this installation has no lab, which the container image leaves out; "
+            "run `pip install .` in a checkout to get it"
+        )
 
 
 @app.command()

@@ -35,6 +35,14 @@ def test_other_commands_do_not_load_the_lab():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
+def test_an_installation_without_the_lab_says_so():
+    script = "import sys; sys.modules['numafit_lab'] = None; from numafit_cli.main import main; main()"
+    command = [sys.executable, "-c", script, "lab", "demo"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.startswith("numafit: this installation has no lab")
+
+
 def test_a_wait_that_fails_shows_what_it_saw_last():
     with pytest.raises(WaitTimeoutError, match="waited 0 s for Running; last value: 'Pending'"):
         wait_for(lambda: "Pending", "Running", 0, until=lambda phase: phase == "Running")
