@@ -61,13 +61,23 @@ def _fetch(program: Path) -> None:
 def _sources(tool: Tool, program: Path) -> Iterator[tuple[str, Callable[[], None]]]:
     if tool.conda_package:
         for client in conda.clients():
-            install = partial(conda.install, client, program.parents[1], [tool.conda_package])
-            yield f"conda-forge with {client}", partial(install, dependencies=tool.needs_libraries)
+            yield f"conda-forge with {client}", partial(_from_conda, client, tool, program)
     if tool.debian_package and platform.machine() == "x86_64" and shutil.which("apt-get"):
         yield "Debian", partial(_from_debian, tool.debian_package, program)
     if tool.release:
         url, sums_url, member = (part.format(arch=releases.architecture()) for part in tool.release)
         yield "its official release", partial(releases.take, url, sums_url, member, program)
+
+
+def _from_conda(client: str, tool: Tool, program: Path) -> None:
+    prefix = program.parents[1]
+    if tool.needs_libraries:
+        # The program is told where its libraries are, so they cannot move with the cache's draft folder.
+        prefix = cache.folder() / f"{program.name}-{platform.machine()}.env"
+        shutil.rmtree(prefix, ignore_errors=True)
+    conda.install(client, prefix, [tool.conda_package], dependencies=tool.needs_libraries)
+    if tool.needs_libraries:
+        program.parents[1].symlink_to(prefix)
 
 
 def _from_debian(package: str, program: Path) -> None:
