@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install test-differential test-kernel demo bench setup proto lock
+.PHONY: test lint test-install test-differential test-kernel image demo bench setup proto lock
 .NOTPARALLEL:
 
 test: lint test-install
@@ -22,6 +22,15 @@ test-differential: setup
 
 test-kernel: setup
 	pytest --verbose --timeout 900 tests/kernel
+
+IMAGE ?= numafit:$(VERSION)
+BASE ?= debian:trixie-slim
+BUILDER ?= $(firstword $(foreach name,buildah podman docker,$(shell command -v $(name))))
+VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+image:
+	$(if $(BUILDER),,$(error make image needs buildah, podman or docker on the PATH))
+	BUILDAH_LAYERS=true $(BUILDER) build --file daemonset/Containerfile --tag $(IMAGE) --build-arg BASE=$(BASE) \
+		--build-arg VERSION=$(VERSION) --build-arg REVISION=$(shell git rev-parse HEAD 2>/dev/null) $(BUILD_FLAGS) .
 
 demo: setup
 	numafit lab demo
