@@ -24,16 +24,19 @@ T = TypeVar("T")
 
 MERGE_PATCH = "application/merge-patch+json"
 # Each needs a connection of its own, and a TLS handshake costs the API server more than a write does.
-_WRITES_AT_ONCE = 8
+WRITES_AT_ONCE = 8
+_LONGEST_RETRY_AFTER_SECONDS = 60.0
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=5)
 
 
 class ApiError(NumafitError):
     """`status` is the HTTP status, or None if there was no answer."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
+        """The seconds of peace that an overloaded server has asked for."""
 
 
 class Status(msgspec.Struct):
@@ -51,7 +54,7 @@ class Client:
         self._kubeconfig = kubeconfig
         self._credentials: tuple[Any, ssl.SSLContext] | None = None
         self._loading = asyncio.Lock()
-        self._writes = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._writes = asyncio.Semaphore(WRITES_AT_ONCE)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(socket_factory=_keepalive_socket, keepalive_timeout=60),
             headers={"User-Agent": user_agent},
@@ -104,7 +107,8 @@ class Client:
                 if response.status == 401:
                     self._credentials = None
                 if response.status >= 300:
-                    raise ApiError(f"{method} {path}: {_explain(await response.read())}", response.status)
+                    message = f"{method} {path}: {_explain(await response.read())}"
+                    raise ApiError(message, response.status, _retry_after(response))
                 yield response
         except (aiohttp.ClientError, OSError, ValueError) as error:
             reason = str(error) or type(error).__name__
@@ -177,6 +181,14 @@ def _decode(body: bytes, kind: type[T], path: str) -> T:
         return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:
         raise ApiError(f"{path} gave an unreadable answer: {error}") from error
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> float:
+    """Only that of a 429. A server that is starting names up to 10 s with its 503, and is up long before."""
+    text = response.headers.get("Retry-After", "")
+    if response.status != 429 or not text.isdecimal():
+        return 0.0
+    return min(float(text), _LONGEST_RETRY_AFTER_SECONDS)
 
 
 def _explain(body: bytes) -> str:

@@ -37,9 +37,12 @@ def application(
 
 
 @contextlib.asynccontextmanager
-async def serving(app: web.Application, listen: str) -> AsyncIterator[None]:
+async def serving(
+    app: web.Application, listen: str, *, cancel_abandoned: bool = False
+) -> AsyncIterator[None]:
+    """With `cancel_abandoned`, a handler is cancelled when its caller hangs up."""
     host, port = address.parse(listen)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=cancel_abandoned)
     await runner.setup()
     try:
         try:

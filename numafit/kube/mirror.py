@@ -1,6 +1,7 @@
 """A local copy of a collection, kept current by list and watch."""
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -23,7 +24,9 @@ Decoder = Callable[[msgspec.Raw], tuple[Metadata, T]]
 _PAGE_SIZE = 500
 _WATCH_SECONDS = (300, 600)
 _FIRST_RETRY_SECONDS = 0.1
+# Spreads the lists of thousands of agents after an outage.
 _LONGEST_RETRY_SECONDS = 5.0
+_LONGEST_HURRIED_RETRY_SECONDS = 0.75
 # A watch that fails sooner than this shows an outage, not a cut connection.
 _BRIDGED_AFTER_SECONDS = 60.0
 
@@ -85,16 +88,44 @@ class Mirror(Generic[T]):
         self._selector = {"fieldSelector": field_selector} if field_selector else {}
         self._on_change = on_change
         self._on_sync = on_sync
+        self._hurried = asyncio.Event()
+        self._list_wanted = asyncio.Event()
+        self._awaiting_list: set[asyncio.Event] = set()
+
+    def hurry(self, wanted: bool) -> None:
+        """Shortens the pauses of an outage, the present one too. For an owner whose work is held up."""
+        if wanted:
+            self._hurried.set()
+        else:
+            self._hurried.clear()
+
+    async def list_again(self) -> None:
+        """While `run` runs, returns when the copy has all that the server had at this call."""
+        listed = asyncio.Event()
+        self._awaiting_list.add(listed)
+        self._list_wanted.set()
+        try:
+            await listed.wait()
+        finally:
+            self._awaiting_list.discard(listed)
 
     async def run(self) -> None:
         """Runs until cancelled.
 
         A failure that cannot be bridged, such as an expired watch, leads to a fresh list.
         """
+        while True:
+            self._list_wanted.clear()
+            async with asyncio.TaskGroup() as tasks:
+                keeping = tasks.create_task(self._keep_current())
+                await self._list_wanted.wait()
+                keeping.cancel()
+
+    async def _keep_current(self) -> None:
         clock = asyncio.get_running_loop().time
         delay = _FIRST_RETRY_SECONDS
         while True:
-            began = clock()
+            began, peace = clock(), 0.0
             try:
                 await self.list()
                 await self._follow()
@@ -108,9 +139,18 @@ class Mirror(Generic[T]):
                         exc_info=not isinstance(error, ApiError),
                     )
                 self.problem = reason
+                peace = error.retry_after if isinstance(error, ApiError) else 0.0
             lasted = clock() - began > _LONGEST_RETRY_SECONDS
             delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            await self._pause(delay, peace)
+
+    async def _pause(self, delay: float, peace: float) -> None:
+        share = random.uniform(0.5, 1)
+        short = share * min(delay, _LONGEST_HURRIED_RETRY_SECONDS)
+        await asyncio.sleep(peace + short)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(share * delay - peace - short):
+                await self._hurried.wait()
 
     async def _follow(self) -> None:
         """Load balancers cut connections now and then, and listing a large cluster again takes many
@@ -129,6 +169,7 @@ class Mirror(Generic[T]):
 
     async def list(self) -> None:
         """Makes the copy current."""
+        awaiting = tuple(self._awaiting_list)
         seen: set[Key] = set()
         next_page = ""
         while True:
@@ -142,6 +183,8 @@ class Mirror(Generic[T]):
         self.problem = None
         self._version = page.metadata.version
         self._on_sync()
+        for listed in awaiting:
+            listed.set()
 
     async def _watch(self) -> None:
         seconds = random.randint(*_WATCH_SECONDS)

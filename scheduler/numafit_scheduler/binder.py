@@ -11,7 +11,7 @@ import msgspec
 from numafit.admission import Admitted
 from numafit.demand import Demand
 from numafit.errors import NumafitError
-from numafit.kube.client import ApiError, Client
+from numafit.kube.client import WRITES_AT_ONCE, ApiError, Client
 from numafit_scheduler import order
 from numafit_scheduler.cache import Book, Cache, Claim
 from numafit_scheduler.index import REFUSED_BEFORE, strictly
@@ -30,8 +30,12 @@ class BindError(NumafitError):
     """kube-scheduler will try the pod again, from filter."""
 
 
+class _BrokenOffError(ApiError):
+    """The binding may have landed. If not, the next leader may give its room away."""
+
+
 class Binder:
-    """`problem()` says why the cache may be out of date."""
+    """`problem()` says why no pod may be bound now."""
 
     def __init__(
         self,
@@ -45,6 +49,9 @@ class Binder:
         self.results: Counter[str] = Counter()
         self._problem = problem
         self._in_doubt: dict[str, str] = {}
+        self._posting: set[asyncio.Timeout] = set()
+        # Bindings queue here rather than in the client, so that each is checked just before it leaves.
+        self._line = asyncio.Semaphore(WRITES_AT_ONCE)
         self._cache = cache
         self._api = api
         self._signals = signals
@@ -63,13 +70,31 @@ class Binder:
             log.info("not bound", extra=fields)
             raise
 
+    def stand_down(self) -> None:
+        """Breaks off the bindings under way, and forgets which of them could simply be repeated."""
+        self._in_doubt.clear()
+        while self._posting:
+            self._posting.pop().reschedule(0)
+
     def in_doubt(self, uid: str) -> str | None:
         """The node on which the pod still has room from a binding whose answer was lost."""
         books = self._cache.books
         self._in_doubt = {
             k: node for k, node in self._in_doubt.items() if node in books and k in books[node].in_flight
         }
-        return self._in_doubt.get(uid)
+        node = self._in_doubt.get(uid)
+        return node if node and self._still_fits(uid, node) else None
+
+    def _still_fits(self, uid: str, node: str) -> bool:
+        """Answers are lost in outages, which are long enough for a device to fail."""
+        index = self._cache.index
+        if node not in index.nodes:
+            return self._use_unknown_nodes
+        book = self._cache.books[node]
+        if (claim := book.in_flight.get(uid)) is None:
+            return False
+        before = book.steps[list(book.in_flight).index(uid)]
+        return isinstance(strictly(index.admit(before, claim.demand), claim.demand), Admitted)
 
     async def _bind_aligned(self, pod: PodRecord, node: str) -> str:
         if self.in_doubt(pod.uid) == node:
@@ -83,11 +108,14 @@ class Binder:
             self._cache.launch(pod.uid, node, claim)
             try:
                 await self._post(pod, node)
+            except BindError:
+                self._cache.abort(pod.uid, node)
+                raise
             except ApiError as error:
                 # Without a clear refusal the binding may have landed, and the room stays taken.
                 if error.status is not None and error.status < 500:
                     self._cache.abort(pod.uid, node)
-                else:
+                elif not isinstance(error, _BrokenOffError):
                     self._in_doubt[pod.uid] = node
                 raise
             return certainty
@@ -100,8 +128,7 @@ class Binder:
         clock = asyncio.get_running_loop().time
         deadline = clock() + WAIT_SECONDS
         while True:
-            if problem := self._problem():
-                raise BindError(f"not ready: {problem}")
+            self._require_ready()
             index = self._cache.index
             book = self._cache.books.get(node)
             if book is None or book.reserved.get(pod.uid) is not claim:
@@ -144,7 +171,21 @@ class Binder:
             "metadata": {"name": pod.name, "uid": pod.uid},
             "target": {"kind": "Node", "name": node},
         }
-        await self._api.send("POST", f"{pod_path(pod)}/binding", binding, msgspec.Raw)
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._posting.add(limit)
+                async with self._line:
+                    self._require_ready()
+                    await self._api.send("POST", f"{pod_path(pod)}/binding", binding, msgspec.Raw)
+        except TimeoutError:
+            raise _BrokenOffError("the term ended before the API server answered") from None
+        finally:
+            self._posting.discard(limit)
+
+    def _require_ready(self) -> None:
+        if problem := self._problem():
+            raise BindError(f"not ready: {problem}")
 
 
 def pod_path(pod: PodRecord) -> str:

@@ -69,7 +69,10 @@ class Cache:
     """
 
     def __init__(
-        self, clock: Callable[[], float], on_change: Callable[[str], None] = lambda name: None
+        self,
+        clock: Callable[[], float],
+        on_change: Callable[[str], None] = lambda name: None,
+        counts_refusals: Callable[[], bool] = lambda: True,
     ) -> None:
         self.books: dict[str, Book] = {}
         self.facts: dict[str, NodeFacts] = {}
@@ -79,6 +82,7 @@ class Cache:
         self._index = Index()
         self._clock = clock
         self._on_change = on_change
+        self._counts_refusals = counts_refusals
         self._stale: set[str] = set()
         self._busy: set[str] = set()
         self._reserved_on: dict[str, str] = {}
@@ -167,7 +171,8 @@ class Cache:
         # If the node has changed since the binding, it was another state that refused the pod.
         if claim is None or self._alike(claim.basis, book.published):
             book.barred[pod.demand] = self._clock()
-        self.refusals[pod.scheduler, pod.reason] += 1
+        if self._counts_refusals():
+            self.refusals[pod.scheduler, pod.reason] += 1
         fields = {"pod": f"{pod.namespace}/{pod.name}", "node": name, "reason": pod.reason}
         log.warning("the kubelet refused a pod", extra={**fields, "scheduler": pod.scheduler})
 
@@ -187,6 +192,10 @@ class Cache:
     def unreserve(self, uid: str) -> None:
         if name := self._reserved_on.pop(uid, None):
             del self._changing(name).reserved[uid]
+
+    def unreserve_all(self) -> None:
+        for uid in list(self._reserved_on):
+            self.unreserve(uid)
 
     def launch(self, uid: str, name: str, claim: Claim) -> None:
         """The pod is about to be bound."""

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from numafit.kube import endpoints
 from numafit.kube.client import Client
 from numafit_scheduler import metrics, routes
-from numafit_scheduler.cache import Cache
+from numafit_scheduler.election import Election, Unopposed
 from numafit_scheduler.extender import Extender
 from numafit_scheduler.settings import Settings
 from numafit_scheduler.sources import Sources
@@ -26,22 +26,30 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
     # A full collection of a large cluster's cache would stall a filter call for a tenth of a second.
     gc.set_threshold(50_000, 20, 100)
     async with Client(kubeconfig, user_agent="numafit-scheduler") as api:
-        extender = Extender(settings, api, lambda: sources.problem())
+        await _Scheduler(settings, api).run(stop)
+    log.info("stopped")
 
-        def on_sync() -> None:
-            if not sources.problem():
-                extender.cache.prepare()
-                gc.collect()
-                gc.freeze()
-                log.info(
-                    "ready",
-                    extra={"nodes": len(extender.cache.index.nodes), "pods": len(sources.pods.objects)},
-                )
 
-        sources: Sources = Sources(api, extender.cache, on_pod=extender.on_pod, on_sync=on_sync)
+class _Scheduler:
+    def __init__(self, settings: Settings, api: Client) -> None:
+        self._settings = settings
+        self._has_synced = False
+        self._extender = extender = Extender(
+            settings, api, self._problem, counts_refusals=lambda: self._election.held_last
+        )
+        self._sources = Sources(api, extender.cache, on_pod=extender.on_pod, on_sync=self._on_sync)
+        self._election: Election | Unopposed = Unopposed()
+        if settings.candidacy:
+            extender.stand_down()
+            self._election = Election(
+                api, settings.candidacy, prepare=self._take_over, on_end=extender.stand_down
+            )
+
+    async def run(self, stop: asyncio.Event) -> None:
+        settings, extender, sources, election = self._settings, self._extender, self._sources, self._election
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(metrics.Scraped(extender, settings.scheduler_name))
+        registry.register(metrics.Scraped(extender, settings.scheduler_name, lambda: election.leading))
         durations = Histogram(
             "numafit_scheduler_request_duration_seconds",
             "Time to answer kube-scheduler.",
@@ -51,31 +59,49 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
         )
         verbs = routes.application(
             extender,
-            problem=sources.problem,
+            problem=self._problem,
             watched=lambda namespace, name: sources.pods.objects.get((namespace, name)),
             on_served=lambda verb, seconds: durations.labels(verb).observe(seconds),
+            hold=election.hold,
         )
-        status = endpoints.application(lambda: filter(None, [sources.problem()]), registry)
+        # A standby is ready, or a rollout would wait for it for ever.
+        status = endpoints.application(
+            lambda: filter(None, [sources.problem() or election.blindness]), registry
+        )
         async with (
-            endpoints.serving(verbs, settings.extender_address),
+            # A kube-scheduler that has hung up may have given the Lease away, so its binds must not go on.
+            endpoints.serving(verbs, settings.extender_address, cancel_abandoned=True),
             endpoints.serving(status, settings.listen),
             asyncio.TaskGroup() as group,
         ):
             log.info("started", extra={"extender": settings.extender_address, "listen": settings.listen})
-            parts = (
-                sources.follow(),
-                extender.waker.run(extender.cache),
-                _keep_house(extender.cache, sources),
-            )
+            parts = (sources.follow(), election.run(), extender.waker.run(extender.cache), self._keep_house())
             tasks = [group.create_task(part) for part in parts]
             await stop.wait()
             for task in tasks:
                 task.cancel()
-    log.info("stopped")
 
+    def _problem(self) -> str | None:
+        return self._sources.problem() or self._election.problem()
 
-async def _keep_house(cache: Cache, sources: Sources) -> None:
-    while True:
-        await asyncio.sleep(0.5)
-        if not sources.problem():
-            cache.expire()
+    async def _take_over(self) -> None:
+        await self._sources.catch_up()
+        self._extender.take_over(self._sources.pods.objects.values())
+
+    def _on_sync(self) -> None:
+        if self._sources.problem():
+            return
+        cache = self._extender.cache
+        cache.prepare()
+        # Only once: whatever is frozen stays for good, even when it has become garbage.
+        if not self._has_synced:
+            self._has_synced = True
+            gc.collect()
+            gc.freeze()
+        log.info("ready", extra={"nodes": len(cache.index.nodes), "pods": len(self._sources.pods.objects)})
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            if not self._sources.problem():
+                self._extender.cache.expire()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -33,13 +33,18 @@ class Filtered(Struct, frozen=True):
 
 
 class Extender:
-    """`problem()` says why the cache may be out of date."""
+    """`problem()` says why it may not act: the cache may be out of date, or another replica leads."""
 
     def __init__(
-        self, settings: Settings, api: Client, problem: Callable[[], str | None] = lambda: None
+        self,
+        settings: Settings,
+        api: Client,
+        problem: Callable[[], str | None] = lambda: None,
+        *,
+        counts_refusals: Callable[[], bool] = lambda: True,
     ) -> None:
         loop, signals = asyncio.get_running_loop(), Signals()
-        self.waker = Waker(api)
+        self.waker = Waker(api, problem)
 
         def on_change(name: str) -> None:
             signals.send(name)
@@ -48,7 +53,7 @@ class Extender:
                 # Between requests, so that no pod waits for it.
                 loop.call_soon(self.cache.prepare)
 
-        self.cache = Cache(loop.time, on_change)
+        self.cache = Cache(loop.time, on_change, counts_refusals)
         self.verdicts: Counter[str] = Counter()
         self._settings = settings
         self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
@@ -56,6 +61,27 @@ class Extender:
         # A bind call has only names, and our own watch may not have shown the pod yet.
         self._filtered: OrderedDict[str, PodRecord] = OrderedDict()
         self._undecided: tuple[str, asyncio.Event] | None = None
+        self._standing_by = False
+
+    def stand_down(self) -> None:
+        """Drops all that was promised in this term. Another leader knows nothing of it."""
+        self._standing_by = True
+        self.binder.stand_down()
+        self.cache.unreserve_all()
+        self.waker.forget_all()
+        self._filtered.clear()
+
+    def take_over(self, pods: Iterable[PodRecord]) -> None:
+        """`pods` are all that exist. Whoever turned some of them down will not wake them."""
+        self.stand_down()
+        self._standing_by = False
+        for pod in pods:
+            self._adopt(pod)
+        self.cache.prepare()
+
+    def _adopt(self, pod: PodRecord) -> None:
+        if pod.turned_down and not pod.node and pod.scheduler == self._settings.scheduler_name:
+            self.waker.wake_once(pod)
 
     def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
         self.cache.on_pod(old, new)
@@ -63,14 +89,8 @@ class Extender:
             self.waker.forget(old.uid)
             self._filtered.pop(old.uid, None)
         first_sight = new and not (old and old.uid == new.uid) and new.uid not in self._filtered
-        if (
-            new
-            and first_sight
-            and new.turned_down
-            and not new.node
-            and new.scheduler == self._settings.scheduler_name
-        ):
-            self.waker.wake_once(new)
+        if new and first_sight and not self._standing_by:
+            self._adopt(new)
 
     async def filter(self, pod: Pod, names: Sequence[str]) -> Filtered:
         await self._learn_winner()

@@ -1,7 +1,7 @@
 """The extender's Prometheus metrics. None has a label per pod or node."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,7 +13,10 @@ from numafit_scheduler.extender import Extender
 
 
 class Scraped(Collector):
-    def __init__(self, extender: Extender, scheduler_name: str) -> None:
+    def __init__(
+        self, extender: Extender, scheduler_name: str, leading: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._leading = leading
         self._extender = extender
         self._scheduler_name = scheduler_name
 
@@ -49,6 +52,9 @@ class Scraped(Collector):
         )
         yield GaugeMetricFamily(
             "numafit_scheduler_pods_waiting", "Pods that were turned down.", len(extender.waker)
+        )
+        yield GaugeMetricFamily(
+            "numafit_scheduler_leader", "1 on the replica that places pods, else 0.", int(self._leading())
         )
 
 

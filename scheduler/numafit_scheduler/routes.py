@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -50,12 +51,17 @@ def application(
     problem: Callable[[], str | None],
     watched: Callable[[str, str], PodRecord | None],
     on_served: Callable[[str, float], None],
+    hold: Callable[[], Awaitable[None]] | None = None,
 ) -> web.Application:
-    """While `problem()` says that the cache is not current, verbs answer with an error, which is retried."""
+    """While `problem()` says that we may not act, verbs answer with an error, which is retried.
+
+    `hold()` may first keep a call waiting for that to pass.
+    """
+    obstacle = partial(_obstacle, problem, hold)
 
     async def filter_nodes(request: web.Request) -> object:
         pod, names = await _pod_and_names(request)
-        if reason := problem():
+        if reason := await obstacle():
             return {"Error": f"numafit is not ready: {reason}"}
         result = await extender.filter(pod, names)
         # These nodes pass kube-scheduler's own filters, so its preemption would find no victims on them.
@@ -69,12 +75,12 @@ def application(
         given = await _read(request, _PreemptArguments)
         proposed = given.NodeNameToMetaVictims
         uids = {name: {pod.UID for pod in victims.Pods or ()} for name, victims in proposed.items()}
-        kept = [] if problem() else extender.preempt(given.Pod, uids)
+        kept = [] if await obstacle() else extender.preempt(given.Pod, uids)
         return {"NodeNameToMetaVictims": {name: proposed[name] for name in kept}}
 
     async def bind(request: web.Request) -> object:
         given = await _read(request, _BindArguments)
-        if reason := problem():
+        if reason := await obstacle():
             return {"Error": f"numafit is not ready: {reason}"}
         try:
             await extender.bind(given.PodUID, watched(given.PodNamespace, given.PodName), given.Node)
@@ -104,6 +110,14 @@ def application(
         ]
     )
     return app
+
+
+async def _obstacle(
+    problem: Callable[[], str | None], hold: Callable[[], Awaitable[None]] | None
+) -> str | None:
+    if hold and problem():
+        await hold()
+    return problem()
 
 
 async def _pod_and_names(request: web.Request) -> tuple[ApiPod, Sequence[str]]:

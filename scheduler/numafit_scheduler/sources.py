@@ -25,10 +25,11 @@ class Sources:
         nodes = reduced(objects.Node, objects.node_facts)
         pods = reduced(objects.Pod, objects.pod_record)
         self.pods = Mirror(api, "/api/v1/pods", pods, on_change=on_pod or cache.on_pod, on_sync=on_sync)
+        self._topologies = Mirror(api, schema.PATH, topologies, on_change=cache.on_topology, on_sync=on_sync)
         self._mirrors: list[Mirror[Any]] = [
             self.pods,
             Mirror(api, "/api/v1/nodes", nodes, on_change=cache.on_node, on_sync=on_sync),
-            Mirror(api, schema.PATH, topologies, on_change=cache.on_topology, on_sync=on_sync),
+            self._topologies,
         ]
 
     def problem(self) -> str | None:
@@ -45,7 +46,13 @@ class Sources:
                     raise ApiError("the cluster has no NodeResourceTopology CRD; apply crds/", 404) from error
                 raise
 
+    async def catch_up(self) -> None:
+        """While `follow` runs, returns when the cache has every binding so far. Bindings change no Node."""
+        await asyncio.gather(self.pods.list_again(), self._topologies.list_again())
+
     async def follow(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             for mirror in self._mirrors:
+                # No pod is placed meanwhile, and a few extenders make no stampede.
+                mirror.hurry(True)
                 tasks.create_task(mirror.run())

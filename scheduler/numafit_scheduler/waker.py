@@ -9,7 +9,7 @@ import heapq
 import itertools
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import msgspec
 
@@ -47,8 +47,11 @@ class _Sleeper:
 
 
 class Waker:
-    def __init__(self, api: Client) -> None:
+    """Nobody is woken while `problem()` says that the pod would only get an error."""
+
+    def __init__(self, api: Client, problem: Callable[[], str | None] = lambda: None) -> None:
         self.wakeups = 0
+        self._problem = problem
         self._api = api
         self._groups: dict[Demand | None, dict[str, _Sleeper]] = {}
         """By shape, and under None the pods that are to be woken whatever the nodes say."""
@@ -71,7 +74,7 @@ class Waker:
         self._add(pod, priority, pod.demand, int.from_bytes(bits, "little"))
 
     def wake_once(self, pod: PodRecord) -> None:
-        """For a pod that was turned down before we started, for reasons that we cannot know."""
+        """For a pod that was turned down before our time, for reasons that we cannot know."""
         if pod.uid not in self._key_of:
             self._add(pod, 0, None, 0)
             self._work.set()
@@ -89,6 +92,10 @@ class Waker:
             if not self._groups:
                 self._positions.clear()
 
+    def forget_all(self) -> None:
+        for uid in list(self._key_of):
+            self.forget(uid)
+
     def node_changed(self, name: str) -> None:
         if name in self._positions:
             self._changed.add(name)
@@ -103,7 +110,8 @@ class Waker:
             now = time.monotonic()
             due = (sleeper for sleeper in candidates if sleeper.not_before <= now)
             chosen = heapq.nsmallest(_PODS_PER_ROUND, due, key=lambda sleeper: sleeper.rank)
-            await asyncio.gather(*map(self._wake, chosen))
+            if not self._problem():
+                await asyncio.gather(*map(self._wake, chosen))
             if candidates:
                 self._work.set()
                 await asyncio.sleep(_ROUND_SECONDS)
