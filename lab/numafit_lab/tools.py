@@ -70,6 +70,7 @@ def _sources(tool: Tool, program: Path) -> Iterator[tuple[str, Callable[[], None
 
 
 def _from_conda(client: str, tool: Tool, program: Path) -> None:
+    assert tool.conda_package
     prefix = program.parents[1]
     if tool.needs_libraries:
         # The program is told where its libraries are, so they cannot move with the cache's draft folder.
