@@ -61,6 +61,7 @@ class Cluster:
         self.api, self.kubeconfig, self.apiserver = plane.api, plane.kubeconfig, plane.apiserver
         for close in (self.api.close, plane.etcd.kill, plane.apiserver.kill, plane.controller_manager.kill):
             self._cleanup.callback(close)
+        plane.apiserver.command += self.options.apiserver_flags
         plane.etcd.start()
         plane.apiserver.start(wait=False)
         for name, machine in self.options.machines().items():
@@ -74,13 +75,8 @@ class Cluster:
         for node in self.nodes:
             node.kubelet.start(wait=False)
         self.scheduler = self.add_scheduler("default-scheduler", self.options.scheduler_config, start=False)
-        self.companion = companion.Companion(
-            self.folder / "control-plane", plane, self.options.extender_flags, self.options.scheduler_config
-        )
-        self.extender, self.schedulers[companion.NAME] = self.companion.extender, self.companion.scheduler
-        for process in (self.extender, self.companion.scheduler):
-            self._cleanup.callback(process.kill)
-        others = [self.extender, *self.schedulers.values()] if self.options.scheduler else []
+        self._add_companions()
+        others = [*self._extenders(), *self.schedulers.values()] if self.options.scheduler else []
         for node in self.nodes:
             node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
         # Only now, or it would taint the nodes that it saw before they were Ready.
@@ -95,8 +91,39 @@ class Cluster:
                 exported = partial(readiness.exported, node, readiness.default_pools(node))
                 node.agent.wait_for(exported, f"{node.name}'s default pools")
         self.wait_ready()
-        if self.options.scheduler and self.options.agents:
-            self.extender.wait_for(self.companion.knows_every_node, "the extender to have every NRT")
+        for each in self.companions if self.options.scheduler and self.options.agents else ():
+            each.extender.wait_for(each.knows_every_node, "the extender to have every NRT")
+
+    def _add_companions(self) -> None:
+        options = self.options
+        self.companions = [
+            companion.Companion(
+                self.folder / "control-plane",
+                self.control_plane,
+                options.extender_flags,
+                options.scheduler_config,
+                number=number,
+                lease_seconds=options.lease_seconds if options.replicas else None,
+            )
+            for number in range(options.replicas or 1)
+        ]
+        self.companion, self.extender = self.companions[0], self.companions[0].extender
+        for each in self.companions:
+            self.schedulers[each.scheduler.name] = each.scheduler
+            self._cleanup.callback(each.extender.kill)
+            self._cleanup.callback(each.scheduler.kill)
+
+    def _extenders(self) -> list[Process]:
+        return [each.extender for each in self.companions]
+
+    def leader(self) -> companion.Companion:
+        """Waits until a replica's extender is acting, and returns that replica."""
+
+        def acting() -> companion.Companion | None:
+            holder = companion.lease_holder(self.api) if self.options.replicas else self.companion.host_name
+            return next((each for each in self.companions if each.host_name == holder and each.leads()), None)
+
+        return wait_for(acting, "a replica to lead", 120)
 
     def wait_ready(self) -> None:
         """Waits until every node can be scheduled to, with the devices that its kubelet has by then."""
@@ -129,7 +156,7 @@ class Cluster:
     def processes(self) -> list[Process]:
         plane = self.control_plane
         on_nodes = [process for node in self.nodes for process in (node.kubelet, node.agent)]
-        schedulers = [*self.schedulers.values(), self.extender]
+        schedulers = [*self.schedulers.values(), *self._extenders()]
         return [plane.etcd, plane.apiserver, plane.controller_manager, *schedulers, *on_nodes]
 
     def run_pod(self, manifest: Json, timeout: float = 60) -> Json:

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from numafit_lab import ports
-from numafit_lab.api import Json
+from numafit_lab.api import Api, Json
 from numafit_lab.control_plane import ControlPlane
+from numafit_lab.isolation import host_name
 from numafit_lab.process import Process
 
 NAME = "numafit"
+_LEASE_NAMESPACE, _LEASE_NAME = "numafit", "numafit-scheduler"
+LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{_LEASE_NAMESPACE}/leases/{_LEASE_NAME}"
 
 
 def scheduler_config(extender_url: str) -> Json:
@@ -20,12 +23,40 @@ def scheduler_config(extender_url: str) -> Json:
     return {"percentageOfNodesToScore": 100, "extenders": [entry]}
 
 
+def lease_holder(api: Api) -> str:
+    """The host name in the Lease, or nothing."""
+    holder: str = api.get(LEASE)["spec"].get("holderIdentity", "")
+    return holder.rpartition("_")[0]
+
+
+def _election(lease_seconds: int) -> Json:
+    """kube-scheduler's own proportions."""
+    return {
+        "leaderElect": True,
+        "resourceLock": "leases",
+        "resourceNamespace": _LEASE_NAMESPACE,
+        "resourceName": _LEASE_NAME,
+        "leaseDuration": f"{lease_seconds}s",
+        "renewDeadline": f"{lease_seconds * 2 / 3:.2f}s",
+        "retryPeriod": f"{lease_seconds * 2 / 15:.2f}s",
+    }
+
+
 class Companion:
-    """Makes the handles; starts nothing."""
+    """Makes the handles; starts nothing. With `lease_seconds`, it is one of the replicas of an election."""
 
     def __init__(
-        self, folder: Path, plane: ControlPlane, flags: Sequence[str], config: Mapping[str, Any]
+        self,
+        folder: Path,
+        plane: ControlPlane,
+        flags: Sequence[str],
+        config: Mapping[str, Any],
+        *,
+        number: int = 0,
+        lease_seconds: int | None = None,
     ) -> None:
+        suffix = f"-{number}" if number else ""
+        self.host_name = f"{NAME}-scheduler-{number}"
         verbs_port, self.status_port = ports.claim(), ports.claim()
         self.url = f"http://127.0.0.1:{verbs_port}"
         command = [
@@ -33,15 +64,26 @@ class Companion:
             *(f"--extender-address=127.0.0.1:{verbs_port}", f"--listen=127.0.0.1:{self.status_port}", *flags),
         ]
         self.extender = Process(
-            "the extender",
+            f"the extender{suffix}",
             command,
-            folder / "extender.log",
+            folder / f"extender{suffix}.log",
             lambda: ports.healthy(self.status_port, "/readyz"),
         )
-        self.scheduler = plane.scheduler(NAME, {**scheduler_config(self.url), **config})
+        own: Json = {**scheduler_config(self.url), "profiles": [{"schedulerName": NAME}]}
+        if lease_seconds:
+            own["leaderElection"] = _election(lease_seconds)
+            own["clientConnection"] = {"kubeconfig": str(plane.extender_kubeconfig)}
+        self.scheduler = plane.scheduler(NAME + suffix, {**own, **config})
+        if lease_seconds:
+            self.extender.command.append(f"--lease={_LEASE_NAMESPACE}/{_LEASE_NAME}")
+            for process in (self.extender, self.scheduler):
+                process.command[:0] = sys.executable, "-P", "-m", host_name.__name__, self.host_name
 
     def metric(self, name: str, **labels: str) -> float:
         return ports.metric(self.status_port, f"numafit_scheduler_{name}", **labels)
+
+    def leads(self) -> bool:
+        return self.metric("leader") == 1
 
     def knows_every_node(self) -> bool:
         return not self.metric("nodes", view="no-nrt")

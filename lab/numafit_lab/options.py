@@ -37,10 +37,16 @@ class Options(Struct, frozen=True, kw_only=True):
     scheduler_config: Mapping[str, Any] = {}
     """Merged into the configuration of both."""
     extender_flags: Sequence[str] = ()
+    replicas: int | None = None
+    """So many copies of `numafit` elect a leader, as under the chart. With None, one runs unopposed."""
+    lease_seconds: int = 15
+    apiserver_flags: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.nodes < 1:
             raise InputError(f"a lab needs at least one node, not {self.nodes}")
+        if self.replicas is not None and self.replicas < 1:
+            raise InputError(f"an election needs at least one replica, not {self.replicas}")
         for kind, value, known in (("policy", self.policy, POLICIES), ("scope", self.scope, SCOPES)):
             if value not in known:
                 raise InputError(f"there is no {kind} {value!r}; choose one of: {', '.join(known)}")

@@ -1,6 +1,7 @@
 """The CRI's runtime service, as two tables behind a lock."""
 
 import json
+import math
 import secrets
 import threading
 import time
@@ -68,6 +69,13 @@ class RuntimeService(RuntimeServiceServicer):
         self._sandboxes: dict[str, _Sandbox] = {}
         self._containers: dict[str, _Container] = {}
         self._serial = count()
+        self._journalled: list[_Container] = []
+
+    def lifetimes(self) -> list[tuple[float, float]]:
+        """For each line of the journal, when that container was created and when it ended, or infinity."""
+        with self._lock:
+            statuses = [each.status for each in self._journalled]
+            return [(each.created_at / 1e9, each.finished_at / 1e9 or math.inf) for each in statuses]
 
     def running(self, namespace: str, pod: str) -> dict[str, str]:
         """Container name -> id. An id changes when its container is restarted."""
@@ -222,6 +230,7 @@ class RuntimeService(RuntimeServiceServicer):
                 exit_code,
                 partial(cgroups.remove, *cgroup),
             )
+            self._journalled.append(self._containers[status.id])
             journal.write(json.dumps(record).encode() + b"\n")
         return cri.CreateContainerResponse(container_id=status.id)
 
@@ -245,7 +254,8 @@ class RuntimeService(RuntimeServiceServicer):
         self, request: cri.RemoveContainerRequest, context: ServicerContext
     ) -> cri.RemoveContainerResponse:
         with self._lock:
-            self._containers.pop(request.container_id, None)
+            if container := self._containers.pop(request.container_id, None):
+                container.end(0)
         return cri.RemoveContainerResponse()
 
     def ListContainers(
