@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install test-differential test-kernel image demo bench setup proto lock
+.PHONY: test lint test-install test-differential test-kernel image demo bench setup proto lock manifests
 .NOTPARALLEL:
 
 test: lint test-install
@@ -55,3 +55,6 @@ LOCK := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 
 lock:
 	$(LOCK) --extra lab --extra dev -o requirements/dev.txt
 	$(LOCK) --constraint requirements/dev.txt -o requirements/runtime.txt
+
+manifests: setup
+	python daemonset/generate.py

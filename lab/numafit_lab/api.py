@@ -23,6 +23,15 @@ NRTS = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _TIMEOUT_SECONDS = 30
 
 
+def collection(manifest: Mapping[str, Any]) -> str:
+    """The path at which an object is created, for kinds with a regular plural."""
+    version, kind = manifest["apiVersion"], manifest["kind"].lower()
+    namespace = manifest["metadata"].get("namespace")
+    base = f"/apis/{version}" if "/" in version else f"/api/{version}"
+    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    return f"{base}/namespaces/{namespace}/{plural}" if namespace else f"{base}/{plural}"
+
+
 class ApiError(NumafitError):
     def __init__(self, status: int | None, message: str) -> None:
         super().__init__(message)

@@ -79,6 +79,7 @@ class Cluster:
         others = [*self._extenders(), *self.schedulers.values()] if self.options.scheduler else []
         for node in self.nodes:
             node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
+            node.authorize_agent()
         # Only now, or it would taint the nodes that it saw before they were Ready.
         others += [plane.controller_manager] if self.options.controller_manager else []
         others += [node.agent for node in self.nodes if self.options.agents]

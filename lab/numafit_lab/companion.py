@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from numafit_lab import ports
+from numafit_lab import credentials, ports
 from numafit_lab.api import Api, Json
 from numafit_lab.control_plane import ControlPlane
 from numafit_lab.isolation import host_name
 from numafit_lab.process import Process
 
 NAME = "numafit"
-_LEASE_NAMESPACE, _LEASE_NAME = "numafit", "numafit-scheduler"
+_LEASE_NAMESPACE, _LEASE_NAME = credentials.NAMESPACE, credentials.EXTENDER_USER
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{_LEASE_NAMESPACE}/leases/{_LEASE_NAME}"
 
 
@@ -72,8 +72,7 @@ class Companion:
         own: Json = {**scheduler_config(self.url), "profiles": [{"schedulerName": NAME}]}
         if lease_seconds:
             own["leaderElection"] = _election(lease_seconds)
-            own["clientConnection"] = {"kubeconfig": str(plane.extender_kubeconfig)}
-        self.scheduler = plane.scheduler(NAME + suffix, {**own, **config})
+        self.scheduler = plane.scheduler(NAME + suffix, {**own, **config}, plane.extender_kubeconfig)
         if lease_seconds:
             self.extender.command.append(f"--lease={_LEASE_NAMESPACE}/{_LEASE_NAME}")
             for process in (self.extender, self.scheduler):

@@ -9,7 +9,7 @@ import yaml
 
 from numafit.errors import NumafitError
 from numafit_lab import credentials, ports
-from numafit_lab.api import CRDS, Api, Json
+from numafit_lab.api import CRDS, Api, Json, collection
 from numafit_lab.options import merged
 from numafit_lab.process import Process
 
@@ -22,29 +22,36 @@ _CONTROLLERS = (
 class ControlPlane:
     """Writes the files and makes the handles; starts nothing."""
 
-    def __init__(self, folder: Path, programs: Mapping[str, Path], address: str = "127.0.0.1") -> None:
-        """`address` is where nodes find the API server. It goes into the certificate."""
+    def __init__(
+        self,
+        folder: Path,
+        programs: Mapping[str, Path],
+        address: str = "127.0.0.1",
+        *,
+        service_accounts: bool = False,
+    ) -> None:
+        """`address` is where nodes find the API server. It goes into the certificate.
+
+        With `service_accounts`, pods need an account and get its token, as on a real cluster.
+        """
         folder.mkdir()
         self._address = address
         self._folder = folder
         self._programs = programs
+        self._service_accounts = service_accounts
         self._api_port, self._etcd_port = ports.claim(), ports.claim()
         url, ca_file = f"https://127.0.0.1:{self._api_port}", folder / "pki/apiserver.crt"
 
-        tokens = {
-            user: secrets.token_hex(16)
-            for user in ("admin", credentials.AGENT_USER, credentials.EXTENDER_USER)
-        }
-        groups = {"admin": ",system:masters"}
-        (folder / "tokens.csv").write_text(
-            "".join(f"{token},{user},{user}{groups.get(user, '')}\n" for user, token in tokens.items())
-        )
+        self.admin_token = secrets.token_hex(16)
+        (folder / "tokens.csv").write_text(f"{self.admin_token},admin,admin,system:masters\n")
         (folder / "signing.key").write_text(credentials.signing_key())
-        self.kubeconfig, self.agent_kubeconfig, self.extender_kubeconfig = (
-            self._write(f"{user}.kubeconfig", credentials.kubeconfig(url, ca_file, user, token))
-            for user, token in tokens.items()
+        self.kubeconfig = self._write(
+            "admin.kubeconfig", credentials.kubeconfig(url, ca_file, "admin", self.admin_token)
         )
-        self.admin_token, self.agent_token = tokens["admin"], tokens[credentials.AGENT_USER]
+        # `install` fills these in. The agent's names no node, and so can only read.
+        self.agent_kubeconfig = folder / "numafit-agent.kubeconfig"
+        self.extender_kubeconfig = folder / "numafit-scheduler.kubeconfig"
+        self.agent_token = ""
         self.ca_file = ca_file
         self.api = Api(url, self.admin_token, ca_file)
         self.etcd = self._etcd()
@@ -52,11 +59,11 @@ class ControlPlane:
         self.controller_manager = self._controller_manager()
 
     def install(self) -> None:
-        """Applies the CRDs and numafit's roles, and waits until the CRDs are served."""
-        rbac = "/apis/rbac.authorization.k8s.io/v1"
-        for user, rules in credentials.RULES.items():
-            self.api.create(f"{rbac}/clusterroles", {"metadata": {"name": user}, "rules": rules})
-            self.api.create(f"{rbac}/clusterrolebindings", credentials.role_binding(user))
+        """Applies the CRDs and the chart's accounts, and waits until the CRDs are served."""
+        for manifest in credentials.accounts():
+            self.api.create(collection(manifest), manifest)
+        self.agent_token = self.authorize(self.agent_kubeconfig, credentials.AGENT_USER)
+        self.authorize(self.extender_kubeconfig, credentials.EXTENDER_USER)
         specs = [self.api.create(CRDS, definition)["spec"] for definition in _definitions()]
         paths = [
             f"/apis/{spec['group']}/{version['name']}/{spec['names']['plural']}"
@@ -66,12 +73,24 @@ class ControlPlane:
         ]
         self.apiserver.wait_for(lambda: all(map(self.api.get, paths)), "the CRDs to be served")
 
-    def scheduler(self, name: str, config: Mapping[str, Any]) -> Process:
+    def authorize(self, kubeconfig: Path, account: str, node: str | None = None) -> str:
+        """Writes a kubeconfig with a new token of one of the chart's accounts, and returns the token."""
+        token = credentials.token(self.api, account, node)
+        kubeconfig.write_text(
+            yaml.safe_dump(credentials.kubeconfig(self.api.url, self.ca_file, account, token))
+        )
+        return token
+
+    def agent_token_for(self, node: str) -> str:
+        """The Node must exist."""
+        return credentials.token(self.api, credentials.AGENT_USER, node)
+
+    def scheduler(self, name: str, config: Mapping[str, Any], kubeconfig: Path | None = None) -> Process:
         """A kube-scheduler that answers to `schedulerName: name`, with `config` merged into its own."""
         base = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
-            "clientConnection": {"kubeconfig": str(self.kubeconfig)},
+            "clientConnection": {"kubeconfig": str(kubeconfig or self.kubeconfig)},
             "leaderElection": {"leaderElect": False},
             "profiles": [{"schedulerName": name}],
         }
@@ -108,6 +127,8 @@ class ControlPlane:
         )
 
     def _apiserver(self) -> Process:
+        # So that pods need no account, and nodes no controller to take their first taint away.
+        disabled = ["TaintNodesByCondition", *([] if self._service_accounts else ["ServiceAccount"])]
         command: list[str | Path] = [
             self._programs["kube-apiserver"],
             f"--etcd-servers=http://127.0.0.1:{self._etcd_port}",
@@ -123,8 +144,7 @@ class ControlPlane:
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={self._folder / 'signing.key'}",
             f"--service-account-signing-key-file={self._folder / 'signing.key'}",
-            # So that pods need no account, and nodes no controller to take their first taint away.
-            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            f"--disable-admission-plugins={','.join(disabled)}",
             # Otherwise open watches hold up a SIGTERM for a minute.
             "--shutdown-send-retry-after",
         ]
@@ -140,7 +160,8 @@ class ControlPlane:
             f"--kubeconfig={self.kubeconfig}",
             "--leader-elect=false",
             "--secure-port=0",
-            f"--controllers={_CONTROLLERS}",
+            f"--controllers={_CONTROLLERS}{',root-ca-cert-publisher' if self._service_accounts else ''}",
+            f"--root-ca-file={self.ca_file}",
         ]
 
         def ready() -> object:

@@ -1,40 +1,34 @@
-"""Keys, tokens and roles for one cluster. None of them outlives it."""
+"""Keys, tokens and accounts for one cluster. None of them outlives it."""
 
 import base64
 import secrets
 from pathlib import Path
 
-from numafit_lab.api import Json
+import yaml
 
-AGENT_USER = "numafit-agent"
-EXTENDER_USER = "numafit-scheduler"
-_RBAC = "rbac.authorization.k8s.io"
-_NRTS = {"apiGroups": ["topology.node.k8s.io"], "resources": ["noderesourcetopologies"]}
+from numafit_lab.api import Api, Json
 
-RULES: dict[str, list[Json]] = {
-    AGENT_USER: [
-        {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get", "list", "watch"]},
-        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]},
-        {"apiGroups": [""], "resources": ["nodes/configz"], "verbs": ["get"]},
-        {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
-        {**_NRTS, "verbs": ["get", "list", "watch", "create", "update"]},
-    ],
-    EXTENDER_USER: [
-        {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["list", "watch"]},
-        {"apiGroups": [""], "resources": ["pods"], "verbs": ["patch"]},
-        {"apiGroups": [""], "resources": ["pods/binding"], "verbs": ["create"]},
-        {**_NRTS, "verbs": ["list", "watch"]},
-    ],
-}
+# Also the release's name. It is not the usual one, so that the chart can still be installed in a lab.
+NAMESPACE = "numafit-lab"
+# The chart's service accounts there.
+AGENT_USER = f"{NAMESPACE}-agent"
+EXTENDER_USER = f"{NAMESPACE}-scheduler"
+
+_TOKEN_SECONDS = 365 * 86400
 
 
-def role_binding(user: str) -> Json:
-    """To the ClusterRole of the same name."""
-    return {
-        "metadata": {"name": user},
-        "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": user},
-        "subjects": [{"apiGroup": _RBAC, "kind": "User", "name": user}],
-    }
+def accounts() -> list[Json]:
+    """The chart's namespace, accounts, roles and admission policies, as it renders them by default."""
+    return list(yaml.safe_load_all(Path(__file__).with_name("accounts.yaml").read_text()))
+
+
+def token(api: Api, account: str, node: str | None = None) -> str:
+    """With `node`, the token names that node as a pod's does, and lasts only as long as that Node object."""
+    spec: Json = {"expirationSeconds": _TOKEN_SECONDS}
+    if node:
+        spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+    path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
+    return str(api.create(path, {"spec": spec})["status"]["token"])
 
 
 def signing_key() -> str:

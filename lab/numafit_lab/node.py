@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 import yaml
 
-from numafit_lab import nvml, ports, sysfs, uevents
+from numafit_lab import credentials, nvml, ports, sysfs, uevents
 from numafit_lab.api import NODES, NRTS, Json
 from numafit_lab.control_plane import ControlPlane
 from numafit_lab.device_plugin import DevicePlugin
@@ -34,6 +34,7 @@ class Node:
         self.folder = folder
         self.machine = machine
         self.root = folder / "root"
+        self._control_plane = control_plane
         self._api = control_plane.api
         self._plugins: list[DevicePlugin] = []
         sysfs.write_tree(machine, self.root, self.name)
@@ -55,9 +56,10 @@ class Node:
         port = ports.claim()
         self.agent_url = f"http://127.0.0.1:{port}"
         self.agent_config_file = folder / "agent.yaml"
+        self.agent_kubeconfig = folder / "agent.kubeconfig"
         self.agent_config: Json = {
             "nodeName": self.name,
-            "kubeconfig": str(control_plane.agent_kubeconfig),
+            "kubeconfig": str(self.agent_kubeconfig),
             "root": str(self.root),
             "listen": f"127.0.0.1:{port}",
             "kubelet": {
@@ -80,6 +82,10 @@ class Node:
         for plugin in self._plugins:
             plugin.stop()
         self.runtime.stop()
+
+    def authorize_agent(self) -> None:
+        """Gives the agent a token that names this node. Needed again if the Node is deleted and made anew."""
+        self._control_plane.authorize(self.agent_kubeconfig, credentials.AGENT_USER, self.name)
 
     def configure_agent(self, changes: Mapping[str, Any]) -> None:
         """Merges keys into the agent's file, for its next start; None removes a key."""

@@ -297,6 +297,7 @@ def test_the_nrt_goes_with_its_node_and_comes_back_with_it(start_cluster):
     node.kubelet.restart()
 
     uid = wait_for(node.api_object, "the Node to return")["metadata"]["uid"]
+    node.authorize_agent()
     wait_for(lambda: node.nrt()["metadata"]["ownerReferences"][0]["uid"] == uid, "an NRT of the new Node")
 
 

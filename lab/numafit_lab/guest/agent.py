@@ -25,7 +25,10 @@ class Agent:
     def __init__(self, guest: Guest, config: Mapping[str, Any]) -> None:
         self._guest = guest
         self._port = guest.ports[AGENT_PORT]
-        kubeconfig = guest.kubeconfig(credentials.AGENT_USER, guest.control_plane.agent_token)
+        token = guest.wait_for(
+            lambda: guest.control_plane.agent_token_for(guest.name), "the Node to register"
+        )
+        kubeconfig = guest.kubeconfig(credentials.AGENT_USER, token)
         defaults = {"nodeName": guest.name, "kubeconfig": kubeconfig}
         guest.write(_CONFIG, yaml.safe_dump(merged(defaults, config)))
         self.copy_source()

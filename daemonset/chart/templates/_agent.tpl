@@ -1,0 +1,182 @@
+{{/*
+One entry for each DaemonSet, as JSON under "groups": its values, what its config needs of the host and of
+the API, and that config as the container sees it. All privileges follow from here.
+*/}}
+{{- define "numafit.groups" -}}
+{{- $common := omit .Values.agent "enabled" "groupLabel" "groups" -}}
+{{- $named := .Values.agent.groups | default dict -}}
+{{- $groups := list -}}
+{{- range $name := prepend (keys $named | sortAlpha) "" -}}
+  {{- $values := mergeOverwrite (deepCopy $common) (deepCopy (get $named $name | default dict)) -}}
+  {{- $group := include "numafit.needs" $values | fromJson -}}
+  {{- $_ := set $group "values" $values -}}
+  {{- $_ := set $group "name" $name -}}
+  {{- $_ := set $group "suffix" (empty $name | ternary "" (print "-" $name)) -}}
+  {{- $groups = append $groups $group -}}
+{{- end -}}
+{{- toJson (dict "groups" $groups) -}}
+{{- end }}
+
+{{- define "numafit.needs" -}}
+{{- $config := deepCopy (.config | default dict) -}}
+{{- range $section := list "kubelet" "rdma" "gpu" "cdi" -}}
+  {{- $_ := set $config $section (get $config $section | default dict) -}}
+{{- end -}}
+
+{{- $pools := list (dict "devices" "gpu") (dict "devices" "rdma" "mode" "shared") (dict "devices" "rdma") -}}
+{{- if not (kindIs "invalid" $config.pools) }}{{ $pools = $config.pools }}{{ end -}}
+{{- $has := dict -}}
+{{- range $pools -}}
+  {{- $_ := set $has .devices true -}}
+  {{- $limits := kindIs "invalid" .limits | ternary $config.rdma.limits .limits -}}
+  {{- if ne .devices "rdma" -}}
+  {{- else if eq (.mode | default "exclusive") "exclusive" -}}
+    {{- $_ := set $has "deviceInfo" true -}}
+  {{- /* Helm reads an unquoted `off` as false. */ -}}
+  {{- else if not (has (toString $limits) (list "off" "false")) -}}
+    {{- $_ := set $has "limits" true -}}
+  {{- end -}}
+{{- end -}}
+{{- $privileged := .privileged -}}
+{{- if eq (toString $privileged) "auto" -}}
+  {{- $privileged = and (hasKey $has "gpu") (empty .runtimeClassName) -}}
+{{- end -}}
+{{- if not $has.gpu }}{{ $_ := set $config.gpu "labels" false }}{{ end -}}
+
+{{- /* Each is [section, key, default, whether it is needed, how it is mounted]. */ -}}
+{{- $writable := dict "writable" true "type" "DirectoryOrCreate" -}}
+{{- $paths := list
+  (list $config "stateDir" "/var/run/numafit" true (merge (dict "name" "state") $writable))
+  (list $config.kubelet "rootDir" "/var/lib/kubelet" true (dict "name" "kubelet" "follow" true))
+  (list $config.kubelet "devicePluginDir" "/var/lib/kubelet/device-plugins" true (dict "name" "device-plugins" "writable" (not (empty $has))))
+  (list $config.kubelet "configFile" "" $config.kubelet.configFile (dict "name" "kubelet-config" "type" "File"))
+  (list $config.kubelet "configDir" "" $config.kubelet.configDir (dict "name" "kubelet-drop-ins"))
+  (list $config.cdi "dir" "/var/run/cdi" $has (merge (dict "name" "cdi") $writable))
+  (list $config.rdma "cgroupDir" "/sys/fs/cgroup" $has.limits (dict "name" "cgroups" "writable" true))
+  (list $config.rdma "deviceInfoDir" "/var/run/k8s.cni.cncf.io/devinfo/dp" $has.deviceInfo (merge (dict "name" "device-info") $writable))
+-}}
+{{- $mounts := list -}}
+{{- range $paths -}}
+  {{- $section := index . 0 -}}
+  {{- $path := get $section (index . 1) | default (index . 2) | clean -}}
+  {{- $_ := unset $section (index . 1) -}}
+  {{- if index . 3 -}}
+    {{- $mounts = append $mounts (merge (dict "path" $path) (index . 4)) -}}
+    {{- $_ := set $section (index . 1) (print "/host" $path) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- /* Not the whole of /sys, below which the cgroups would stay writable, nor of /proc, with its processes. */ -}}
+{{- range $path := list "/sys/bus" "/sys/class" "/sys/devices" "/sys/module" "/proc/driver" "/proc/sys/kernel/random" "/dev" -}}
+  {{- $mounts = append $mounts (dict "name" (trimPrefix "/" $path | replace "/" "-") "path" $path) -}}
+{{- end -}}
+{{- if $has.gpu -}}
+  {{- $root := $config.gpu.driverRoot | default "/" | clean -}}
+  {{- if eq $root "/" -}}
+    {{- $mounts = append $mounts (dict "name" "driver" "path" "/usr") -}}
+  {{- else -}}
+    {{- $mounts = append $mounts (dict "name" "driver" "path" $root "type" "DirectoryOrCreate" "follow" true) -}}
+  {{- end -}}
+{{- end -}}
+{{- $specDirs := $config.gpu.toolkitSpecDirs | default (list "/etc/cdi" (trimPrefix "/host" (get $config.cdi "dir"))) -}}
+{{- $_ := unset $config.gpu "toolkitSpecDirs" -}}
+{{- if and $has.gpu (ne (toString $config.gpu.libraries) "env") -}}
+  {{- $seen := list -}}
+  {{- range $number, $path := kindIs "string" $specDirs | ternary (list $specDirs) $specDirs -}}
+    {{- $seen = append $seen (print "/host" (clean $path)) -}}
+    {{- if ne (last $seen) $config.cdi.dir -}}
+      {{- $mounts = append $mounts (dict "name" (print "toolkit-" $number) "path" (clean $path) "type" "DirectoryOrCreate") -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := set $config.gpu "toolkitSpecDirs" $seen -}}
+{{- end -}}
+{{- $_ := set $config "root" "/host" -}}
+
+{{- $listen := $config.listen | default ":9717" -}}
+{{- $port := regexFind "[0-9]+$" $listen -}}
+{{- $host := trimSuffix (print ":" $port) $listen | trimAll "[]" -}}
+{{- toJson (dict
+  "file" (toYaml $config)
+  "mounts" $mounts
+  "port" $port
+  "host" (has $host (list "0.0.0.0" "::") | ternary "" $host)
+  "privileged" $privileged
+  "gpu" (hasKey $has "gpu")
+  "hostNetwork" (hasKey $has "rdma")
+  "labels" (ne (toString $config.gpu.labels) "false")
+  "configz" (ne (toString $config.kubelet.configSource) "file")
+) -}}
+{{- end }}
+
+{{/* Takes the root, a group, and "agent" or "cleanup" as the component. */}}
+{{- define "numafit.groupSelector" -}}
+{{ include "numafit.selector" .root }}
+app.kubernetes.io/component: {{ .component }}
+numafit.io/agent-group: {{ .group.name | quote }}
+{{- end }}
+
+{{- define "numafit.groupConfig" }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+data:
+  agent.yaml: |
+    {{- .group.file | nindent 4 }}
+{{- end }}
+
+{{/* The nodes and volumes of a group's pods. Also takes the mounts. */}}
+{{- define "numafit.groupPod" -}}
+{{ include "numafit.placement" (dict "root" .root "values" .group.values) }}
+{{- with .root.Values.agent.groups }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - key: {{ $.root.Values.agent.groupLabel | quote }}
+              {{- if $.group.name }}
+              operator: In
+              values: [{{ quote $.group.name }}]
+              {{- else }}
+              operator: NotIn
+              values: {{ keys . | sortAlpha | toJson }}
+              {{- end }}
+{{- end }}
+volumes:
+  - name: config
+    configMap:
+      name: {{ include "numafit.name" .root }}-{{ .component }}{{ .group.suffix }}
+  {{- range .mounts }}
+  - name: {{ .name }}
+    hostPath:
+      path: {{ quote .path }}
+      type: {{ .type | default "Directory" }}
+  {{- end }}
+{{- end }}
+
+{{- define "numafit.groupMounts" -}}
+- name: config
+  mountPath: /etc/numafit
+  readOnly: true
+{{- range . }}
+- name: {{ .name }}
+  mountPath: {{ print "/host" .path | quote }}
+  {{- if not .writable }}
+  readOnly: true
+  {{- end }}
+  {{- if .follow }}
+  mountPropagation: HostToContainer
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Root owns the kubelet's sockets and the cgroups. SELinux lets only this type at them. */}}
+{{- define "numafit.plainRoot" -}}
+{{ include "numafit.confined" . }}
+runAsUser: 0
+runAsGroup: 0
+seLinuxOptions:
+  type: spc_t
+{{- end }}

@@ -1,0 +1,126 @@
+{{/* Short enough to leave room for "-cleanup-" and a group's name. */}}
+{{- define "numafit.name" -}}
+{{- $name := contains "numafit" .Release.Name | ternary .Release.Name (printf "%s-numafit" .Release.Name) -}}
+{{- $name | replace "." "-" | trunc 30 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "numafit.selector" -}}
+app.kubernetes.io/name: numafit
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "numafit.labels" -}}
+{{ include "numafit.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root, a component and optionally a suffix for the name. Add "cluster" for no namespace. */}}
+{{- define "numafit.metadata" -}}
+name: {{ include "numafit.name" .root }}-{{ .component }}{{ .suffix }}
+{{- if not .cluster }}
+namespace: {{ .namespace | default .root.Release.Namespace | quote }}
+{{- end }}
+labels:
+  {{- include "numafit.labels" .root | nindent 2 }}
+  app.kubernetes.io/component: {{ .component }}
+{{- with .hookWeight }}
+annotations:
+  helm.sh/hook: post-delete
+  helm.sh/hook-weight: {{ quote . }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+{{- end }}
+{{- end }}
+
+{{/* A role and its binding to the component's account. Takes what "numafit.metadata" does, and rules. */}}
+{{- define "numafit.role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if .cluster }}Cluster{{ end }}Role
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+rules:
+  {{- toYaml .rules | nindent 2 }}
+{{- include "numafit.binding" . }}
+{{- end }}
+
+{{/* With "role", binds a role that exists already. */}}
+{{- define "numafit.binding" }}
+{{- $account := printf "%s-%s" (include "numafit.name" .root) .component }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if .cluster }}Cluster{{ end }}RoleBinding
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ if .cluster }}Cluster{{ end }}Role
+  name: {{ .role | default (print $account (.suffix | default "")) }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $account }}
+    namespace: {{ .root.Release.Namespace | quote }}
+{{- end }}
+
+{{- define "numafit.account" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+{{- end }}
+
+{{- define "numafit.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Where and how urgently a pod runs. Takes the root, and the values of the agent or the scheduler. */}}
+{{- define "numafit.placement" -}}
+{{- $fields := pick .values "priorityClassName" "nodeSelector" "tolerations" -}}
+{{- $_ := set $fields "imagePullSecrets" .root.Values.imagePullSecrets -}}
+enableServiceLinks: false
+{{- range $key, $value := $fields }}
+{{- if $value }}
+{{ toYaml (dict $key $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "numafit.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities:
+  drop: [ALL]
+seccompProfile:
+  type: RuntimeDefault
+{{- end }}
+
+{{- define "numafit.nobody" -}}
+{{ include "numafit.confined" . }}
+runAsNonRoot: true
+runAsUser: 65532
+runAsGroup: 65532
+{{- end }}
+
+{{/* Takes the root, and the fields of httpGet as "get". */}}
+{{- define "numafit.probes" -}}
+{{- $probes := .root.Values.probes -}}
+{{- $alive := merge (dict "path" "/healthz") .get -}}
+startupProbe:
+  httpGet: {{ toJson $alive }}
+  timeoutSeconds: {{ $probes.timeoutSeconds }}
+  periodSeconds: 2
+  failureThreshold: {{ div $probes.startupSeconds 2 }}
+livenessProbe:
+  httpGet: {{ toJson $alive }}
+  timeoutSeconds: {{ $probes.timeoutSeconds }}
+  periodSeconds: 20
+  failureThreshold: 3
+readinessProbe:
+  httpGet: {{ toJson (merge (dict "path" "/readyz") .get) }}
+  timeoutSeconds: {{ $probes.timeoutSeconds }}
+  periodSeconds: 10
+  failureThreshold: 2
+{{- end }}

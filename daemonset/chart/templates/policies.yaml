@@ -1,0 +1,101 @@
+{{/* Takes the root and a component. The policy's own rules, variables and validations follow it. */}}
+{{- define "numafit.policy" }}
+{{- $name := printf "%s-%s" (include "numafit.name" .root) .component }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: our-account
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ $name }}'
+{{- end }}
+
+{{/* The keys of metadata's `labels` or `annotations` that an update adds, removes or changes. */}}
+{{- define "numafit.changedKeys" -}}
+- name: old_{{ . }}
+  expression: oldObject.metadata.?{{ . }}.orValue({})
+- name: new_{{ . }}
+  expression: object.metadata.?{{ . }}.orValue({})
+- name: changed_{{ . }}
+  expression: >-
+    variables.old_{{ . }}.filter(key, !(key in variables.new_{{ . }})) +
+    variables.new_{{ . }}.filter(key,
+    !(key in variables.old_{{ . }}) || variables.old_{{ . }}[key] != variables.new_{{ . }}[key])
+{{- end }}
+
+{{- define "numafit.restIsKept" -}}
+- name: rest_is_kept
+  expression: >-
+    object.?spec == oldObject.?spec &&
+    object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+    object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+{{- end }}
+
+{{- if and .Values.admissionPolicy.enabled .Values.agent.enabled }}
+{{- include "numafit.policy" (dict "root" . "component" "agent" "cluster" true) }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [topology.node.k8s.io]
+        apiVersions: ["*"]
+        resources: [noderesourcetopologies]
+        operations: [CREATE, UPDATE]
+      # A wildcard also spares the rules a type check against each of these kinds.
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [nodes]
+        operations: [UPDATE]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [events]
+        operations: [CREATE]
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    - name: subject
+      expression: >-
+        request.resource.resource != 'events' ? object.metadata.name :
+        object.involvedObject.?kind.orValue('') == 'Node' ? object.involvedObject.?name.orValue('') : ''
+    {{- include "numafit.changedKeys" "labels" | nindent 4 }}
+    {{- include "numafit.changedKeys" "annotations" | nindent 4 }}
+    {{- include "numafit.restIsKept" . | nindent 4 }}
+  validations:
+    - expression: variables.node != ''
+      message: the agent's token names no node; it must be the token of a pod, on Kubernetes 1.30 or later
+    - expression: variables.subject == variables.node
+      messageExpression: "'the agent on ' + variables.node + ' may write only about its own node'"
+    - expression: >-
+        request.resource.resource != 'nodes' || (variables.rest_is_kept &&
+        variables.changed_labels.all(key, key.startsWith('nvidia.com/')) &&
+        variables.changed_annotations.all(key, key == 'numafit.io/gpu-labels'))
+      message: the agent may change only its Node's nvidia.com/ labels, and the annotation that lists them
+{{- end }}
+
+{{- if and .Values.admissionPolicy.enabled .Values.scheduler.enabled }}
+{{- include "numafit.policy" (dict "root" . "component" "scheduler" "cluster" true) }}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [pods]
+        operations: [UPDATE]
+  variables:
+    {{- include "numafit.changedKeys" "labels" | nindent 4 }}
+    {{- include "numafit.changedKeys" "annotations" | nindent 4 }}
+    {{- include "numafit.restIsKept" . | nindent 4 }}
+  validations:
+    - expression: >-
+        variables.rest_is_kept && size(variables.changed_labels) == 0 &&
+        variables.changed_annotations.all(key, key == 'numafit.io/woken-at')
+      message: the scheduler may change only a pod's annotation numafit.io/woken-at
+{{- end }}

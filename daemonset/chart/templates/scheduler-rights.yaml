@@ -1,0 +1,19 @@
+{{- if .Values.scheduler.enabled }}
+{{- $this := dict "root" . "component" "scheduler" }}
+{{- include "numafit.account" $this }}
+{{- $rules := list
+  (dict "apiGroups" (list "") "resources" (list "pods" "nodes") "verbs" (list "list" "watch"))
+  (dict "apiGroups" (list "") "resources" (list "pods") "verbs" (list "patch"))
+  (dict "apiGroups" (list "") "resources" (list "pods/binding") "verbs" (list "create"))
+  (dict "apiGroups" (list "topology.node.k8s.io") "resources" (list "noderesourcetopologies") "verbs" (list "list" "watch"))
+}}
+{{- include "numafit.role" (merge (dict "cluster" true "rules" $rules) $this) }}
+{{- /* The cluster's own roles, which change with what its version of kube-scheduler needs. */}}
+{{- include "numafit.binding" (merge (dict "cluster" true "suffix" "-stock" "role" "system:kube-scheduler") $this) }}
+{{- include "numafit.binding" (merge (dict "cluster" true "suffix" "-volumes" "role" "system:volume-scheduler") $this) }}
+{{- $lease := printf "%s-scheduler" (include "numafit.name" .) }}
+{{- $election := list
+  (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" (list $lease) "verbs" (list "get" "list" "watch" "update"))
+}}
+{{- include "numafit.role" (merge (dict "suffix" "-election" "rules" $election) $this) }}
+{{- end }}

@@ -1,0 +1,139 @@
+{{- define "numafit.kubeSchedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  # Also with one replica, since an upgrade has two for a moment.
+  leaderElect: true
+  resourceNamespace: {{ quote .Release.Namespace }}
+  resourceName: {{ include "numafit.name" . }}-scheduler
+profiles:
+  - {{ merge (dict "schedulerName" .Values.scheduler.name) (.Values.scheduler.kubeScheduler.profile | default dict) | toJson }}
+percentageOfNodesToScore: 100
+extenders:
+  - urlPrefix: http://127.0.0.1:9718
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    preemptVerb: preempt
+    bindVerb: bind
+    weight: 1
+    nodeCacheCapable: true
+    httpTimeout: 30s
+{{- end }}
+
+{{- if .Values.scheduler.enabled }}
+{{- $this := dict "root" . "component" "scheduler" }}
+{{- $name := printf "%s-scheduler" (include "numafit.name" .) }}
+{{- $values := .Values.scheduler }}
+{{- $stock := $values.kubeScheduler }}
+{{- $selector := merge (dict "app.kubernetes.io/component" "scheduler") (include "numafit.selector" . | fromYaml) }}
+{{- $config := mergeOverwrite (include "numafit.kubeSchedulerConfig" . | fromYaml) (deepCopy ($stock.config | default dict)) | toYaml }}
+{{- if eq $values.name "default-scheduler" }}
+{{- fail "scheduler.name: two schedulers would compete for every pod; docs/install.md shows how to extend the default one" }}
+{{- end }}
+{{- /* Without a vendor's suffix, as in v1.34.1-eks-113cf36. */}}
+{{- $version := $stock.image.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "numafit.metadata" $this | nindent 2 }}
+data:
+  kube-scheduler.yaml: |
+    {{- $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "numafit.metadata" $this | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        {{- merge (deepCopy $selector) ($values.podLabels | default dict) | toYaml | nindent 8 }}
+      annotations:
+        {{- merge (dict "numafit.io/config-checksum" (sha256sum $config) "kubectl.kubernetes.io/default-container" "extender") ($values.podAnnotations | default dict) | toYaml | nindent 8 }}
+    spec:
+      # Never its own, or it could not start while it is down.
+      schedulerName: default-scheduler
+      serviceAccountName: {{ $name }}
+      {{- include "numafit.placement" (dict "root" . "values" $values) | nindent 6 }}
+      affinity:
+        {{- if $values.affinity }}
+        {{- toYaml $values.affinity | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- toYaml $selector | nindent 20 }}
+        {{- end }}
+      containers:
+        - name: extender
+          {{- include "numafit.image" . | nindent 10 }}
+          args:
+            - scheduler
+            - --scheduler-name={{ $values.name }}
+            - --strategy={{ $values.strategy }}
+            - --unknown-nodes={{ $values.unknownNodes }}
+            - --log-level={{ $values.logLevel }}
+            - --lease={{ .Release.Namespace }}/{{ $name }}
+          ports:
+            - name: metrics
+              containerPort: 9719
+          {{- include "numafit.probes" (dict "root" . "get" (dict "port" "metrics")) | nindent 10 }}
+          resources: {{ toJson ($values.resources | default dict) }}
+          securityContext:
+            {{- include "numafit.nobody" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+        - name: kube-scheduler
+          image: {{ printf "%s:%s" $stock.image.repository $version | quote }}
+          imagePullPolicy: {{ $stock.image.pullPolicy }}
+          command:
+            - kube-scheduler
+            - --config=/etc/numafit/kube-scheduler.yaml
+            # The look-up would need a role in kube-system, and serves only clients with certificates.
+            - --authentication-skip-lookup
+            {{- range $stock.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - name: https
+              containerPort: 10259
+          {{- include "numafit.probes" (dict "root" . "get" (dict "port" "https" "scheme" "HTTPS")) | nindent 10 }}
+          resources: {{ toJson ($stock.resources | default dict) }}
+          securityContext:
+            {{- include "numafit.nobody" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - name: config
+              mountPath: /etc/numafit
+              readOnly: true
+      volumes:
+        - name: config
+          configMap:
+            name: {{ $name }}
+{{- if gt (int $values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "numafit.metadata" $this | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,124 @@
+image:
+  # No image is published. Build one with `make image`, and push it where your nodes can pull it.
+  repository: numafit
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+agent:
+  enabled: true
+  # The agent's config file; see docs/configuration.md. Paths are the host's, and the chart mounts them.
+  # What is turned off here also loses its mounts and rights; see docs/security.md.
+  config:
+    kubelet:
+      rootDir: /var/lib/kubelet
+    gpu:
+      # /run/nvidia/driver under the GPU Operator.
+      driverRoot: /
+  # Nodes on which groupLabel has a group's name run that group's agent. All others run the one above.
+  groupLabel: numafit.io/group
+  # A group may set config and any key below it, which are merged over those here; a list replaces a list.
+  #   cpu-only:
+  #     config:
+  #       pools: []
+  groups: {}
+  # NVML must open the GPUs' device files. `auto` is true if a pool has GPUs and there is no runtimeClassName.
+  privileged: auto
+  # NVIDIA's runtime class gives the agent those files with no privilege. Set it for nodes with GPUs only.
+  runtimeClassName: ""
+  resources:
+    requests:
+      cpu: 20m
+      memory: 160Mi
+    limits:
+      memory: 512Mi
+  # Nodes that an upgrade works on at once.
+  maxUnavailable: 10%
+  priorityClassName: system-node-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+
+scheduler:
+  enabled: true
+  # What pods give as their schedulerName.
+  name: numafit
+  # One leads, and the others stand by.
+  replicas: 1
+  # See docs/scheduler.md.
+  strategy: keep-room
+  unknownNodes: avoid
+  logLevel: info
+  # Enough for 500 nodes. At 5,000, request 400Mi.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 160Mi
+  kubeScheduler:
+    image:
+      repository: registry.k8s.io/kube-scheduler
+      # By default, the cluster's version at the last `helm install` or `helm upgrade`.
+      tag: ""
+      pullPolicy: IfNotPresent
+    # Merged over the KubeSchedulerConfiguration, e.g. {clientConnection: {qps: 200, burst: 400}}.
+    config: {}
+    # The pluginConfig and plugins of its one profile.
+    profile: {}
+    extraArgs: []
+    resources:
+      requests:
+        cpu: 100m
+        memory: 128Mi
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - key: node-role.kubernetes.io/control-plane
+      operator: Exists
+      effect: NoSchedule
+  # By default, replicas prefer different nodes.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+
+probes:
+  timeoutSeconds: 5
+  # How long a program may take to start.
+  startupSeconds: 300
+
+crds:
+  # `auto` leaves alone a NodeResourceTopology CRD that something else has installed.
+  install: auto
+  # Whether a CRD of this release stays after `helm uninstall`.
+  keep: false
+
+admissionPolicy:
+  # Confines each agent's writes to its own node, and the scheduler's edits of pods to numafit's annotations.
+  enabled: true
+
+cleanup:
+  # After `helm uninstall`, removes what the agents and the scheduler have made.
+  enabled: true
+  # How long to wait for nodes that do not answer. Keep it below helm's --timeout.
+  timeoutSeconds: 120
+
+# GKE lets critical pods run outside kube-system only under a ResourceQuota. `auto` makes one there.
+criticalPodQuota: auto
+
+monitoring:
+  # The first two need the Prometheus Operator. `labels` are those by which it, or Grafana, finds them.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  rules:
+    enabled: false
+    labels: {}
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
