@@ -11,9 +11,10 @@ from pathlib import Path
 from numafit.kube import endpoints
 from numafit.kube.client import Client
 from numafit.machine import Machine
-from numafit_agent import hotplug, paths
+from numafit_agent import gpu_labels, hotplug, paths, presence
 from numafit_agent.announcer import Announcer
 from numafit_agent.config import Config, node_name
+from numafit_agent.doctor.examiner import Examiner
 from numafit_agent.exporter.loop import Exporter
 from numafit_agent.exporter.reader import Reader
 from numafit_agent.gpu_metrics import GpuMetrics
@@ -40,7 +41,8 @@ async def run(config: Config) -> None:
         Client(Path(config.kubeconfig) if config.kubeconfig else None, user_agent="numafit-agent") as api,
         contextlib.aclosing(kubelet),
     ):
-        await _Agent(config, api, kubelet).run(stop)
+        with presence.announced(paths.of(config).state):
+            await _Agent(config, api, kubelet).run(stop)
     log.info("stopped")
 
 
@@ -74,6 +76,7 @@ class _Agent:
         self._metrics.registry.register(self._rdma_metrics)
         self._metrics.registry.register(GpuMetrics(self._hardware.gpus))
         self._labeller = Labeller(api, config)
+        self._examiner = Examiner(config, folders, self._steward, lambda: self._exporter.pacer.wake())
         self._exporter = Exporter(
             node_name(config),
             api,
@@ -83,6 +86,8 @@ class _Agent:
             machine=lambda: self._hardware.machine,
             resync_seconds=config.resync_seconds,
             on_refresh=self._metrics.refreshed,
+            on_labels=self._on_labels,
+            checkup=self._examiner.text,
         )
         self._metrics.watch(self._exporter, self._plugins, lambda: self._hardware.machine)
         self._files = events.Watcher(
@@ -99,7 +104,7 @@ class _Agent:
             log.info("started", extra={"node": node_name(self._config), "listen": self._config.listen})
             sockets.remove_abandoned(self._plugin_dir)
             plugins = group.create_task(self._steward.serve())
-            parts = (self._hardware, self._files, self._steward, self._announcer)
+            parts = (self._hardware, self._files, self._steward, self._announcer, self._examiner)
             others = [group.create_task(work) for work in (*(part.run() for part in parts), self._export())]
             others.append(group.create_task(self._labeller.run(self._hardware.scanned)))
             await stop.wait()
@@ -113,6 +118,7 @@ class _Agent:
 
     async def _export(self) -> None:
         await self._hardware.scanned.wait()
+        await self._examiner.look()
         # A reading makes thousands of short-lived values. By default they would set off collections,
         # each through all that the imports have made.
         gc.freeze()
@@ -130,11 +136,17 @@ class _Agent:
     def _on_machine(self, machine: Machine) -> None:
         self._steward.on_machine(machine)
         self._labeller.on_machine(machine)
+        self._examiner.look_soon()
         self._exporter.pacer.wake()
 
     def _own_variables(self, uid: str, container: str) -> set[str] | None:
-        pods = (pod for pod in self._exporter.pods.objects.values() if pod.kubelet_uid == uid)
+        pods = [pod for pod in self._exporter.pods.objects.values() if pod.kubelet_uid == uid]
+        # Any pod's annotation can claim this UID, so its owner comes first.
+        pods.sort(key=lambda pod: pod.metadata.uid != uid)
         return next((pod.variables(container) for pod in pods), None)
+
+    def _on_labels(self, labels: dict[str, str]) -> None:
+        self._hardware.gpus.release_label = gpu_labels.release_request(labels)
 
     def _on_plugin(self) -> None:
         self._exporter.devices_changed()

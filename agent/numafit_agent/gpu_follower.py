@@ -20,7 +20,7 @@ from numafit_agent.hardware import gpu as gpu_files
 from numafit_agent.hardware.survey import Event, Order, Survey
 from numafit_agent.hardware.tree import Tree
 from numafit_agent.paths import Paths
-from numafit_agent.store import Stored
+from numafit_agent.store import GPU_HEALTH, GPUS, RELEASE_GPUS, Stored
 from numafit_deviceplugins.config import GpuConfig
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ _LONGEST_LINE = 1 << 20
 
 def stored(paths: Paths) -> tuple[Stored[nvml.Known], Stored[Health]]:
     return (
-        Stored(paths.state / "gpus.json", nvml.Known, nvml.Known(), boot_id=paths.boot_id),
-        Stored(paths.state / "gpu-health.json", Health, Health(), boot_id=paths.boot_id),
+        Stored(paths.state / GPUS, nvml.Known, nvml.Known(), boot_id=paths.boot_id),
+        Stored(paths.state / GPU_HEALTH, Health, Health(), boot_id=paths.boot_id),
     )
 
 
@@ -45,14 +45,16 @@ class GpuFollower:
     """`on_change()` is called when `apply` may give another result."""
 
     def __init__(self, root: Path, config: GpuConfig, paths: Paths, on_change: Callable[[], None]) -> None:
-        self.xids: Counter[tuple[str, int]] = Counter()
+        self.xids: Counter[tuple[str, str]] = Counter()
         """By address and number, ignored ones too."""
         self.latest: Survey | None = None
         self.watches = config.serve != "never"
+        self.release_label: str | None = None
+        """The Node's label that asks us to let go of the GPUs."""
         self._root = root
         self._config = config
         self._on_change = on_change
-        self._pause_file = paths.state / "release-gpus"
+        self._pause_file = paths.state / RELEASE_GPUS
         self._known, self._health = stored(paths)
         self._found = Machine()
         self._shown = Machine()
@@ -72,7 +74,12 @@ class GpuFollower:
         return {address: address in heard for address in nvml.addresses(self._shown) if self.watches}
 
     def is_paused(self) -> bool:
-        return os.path.exists(self._pause_file)
+        return bool(self._why_paused())
+
+    def _why_paused(self) -> str | None:
+        if self.release_label:
+            return f"the Node has the label {self.release_label}"
+        return f"{self._pause_file} exists" if os.path.exists(self._pause_file) else None
 
     def follow(self, found: Machine) -> None:
         """A new GPU is shown only once NVML has had its say, lest one in MIG mode be served whole."""
@@ -104,8 +111,8 @@ class GpuFollower:
             began, delay = clock(), None
             if not order.addresses:
                 self._on_survey(nvml.NOT_ASKED)
-            elif self.is_paused():
-                self._on_survey(survey.failed(f"NVML is not used while {self._pause_file} exists"))
+            elif reason := self._why_paused():
+                self._on_survey(survey.failed(f"NVML is not used while {reason}"))
             else:
                 await self._converse(order)
                 done = not self.watches and self.latest is not None and bool(self.latest.gpus)
@@ -196,9 +203,10 @@ class GpuFollower:
 
     def _on_event(self, event: Event) -> None:
         if event.xid is not None:
-            self.xids[event.address, event.xid] += 1
+            key = event.address, gpu_health.xid_label(event.xid)
+            self.xids[key] += 1
             # A faulty program can raise thousands.
-            if self.xids[event.address, event.xid] == 1:
+            if self.xids[key] == 1:
                 log.info("Xid", extra={"device": event.address, "xid": event.xid})
         self._health.set(gpu_health.after_event(self.health, event, self._config, self._incarnation))
         if gpu_health.is_fatal(event.xid, self._config):

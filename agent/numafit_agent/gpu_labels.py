@@ -12,6 +12,7 @@ from numafit_deviceplugins.config import PoolConfig
 
 WRITTEN = "numafit.io/gpu-labels"
 """The annotation that says which labels are ours, and with which values we left them."""
+RELEASE = "numafit.io/release-gpus"
 
 _PREFIX = "nvidia.com/"
 _LONGEST = 63
@@ -116,6 +117,14 @@ def _resource(
 def _valid(text: str, longest: int = _LONGEST) -> str:
     words = re.sub(r"[^-\w. ]", "", text, flags=re.ASCII).split()
     return "-".join(words).lstrip("-_.")[:longest].rstrip("-_.")
+
+
+def release_request(labels: Mapping[str, str]) -> str | None:
+    """The label that asks us to let go of the GPUs: ours, or one by which the GPU Operator evicts its parts."""
+    if labels.get(RELEASE) == "true":
+        return RELEASE
+    paused = (key for key in sorted(labels) if "paused-for-" in labels[key])
+    return next((key for key in paused if key.startswith(f"{_PREFIX}gpu.deploy.")), None)
 
 
 def discovery_is_here(labels: Mapping[str, str], annotations: Mapping[str, str]) -> bool:

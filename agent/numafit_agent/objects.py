@@ -75,13 +75,13 @@ class _NodeStatus(Struct, frozen=True, rename="camel"):
     daemon_endpoints: _Endpoints = _Endpoints()
 
 
-class Node(Object, frozen=True):
-    status: _NodeStatus = field(default_factory=_NodeStatus)
-
-
 class _LabelledMetadata(Metadata, frozen=True):
     labels: dict[str, str] = field(default_factory=dict)
 
 
 class LabelledNode(Object, frozen=True):
     metadata: _LabelledMetadata
+
+
+class Node(LabelledNode, frozen=True):
+    status: _NodeStatus = field(default_factory=_NodeStatus)

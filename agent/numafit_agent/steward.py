@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from numafit import pci
 from numafit.machine import Gpu, Machine, PciFunction
-from numafit_agent import damping, notices
+from numafit_agent import damping, notices, store
 from numafit_agent.config import Config
 from numafit_agent.notices import Notice
 from numafit_agent.paths import Paths
@@ -44,7 +44,7 @@ class Steward:
         self._on_change = on_change
         self._post = post
         self._plugin_dir, self._cgroups = Path(config.kubelet.device_plugin_dir), Cgroups(paths.cgroups)
-        bystanders = Stored(paths.state / "cgroups.json", Bystanders, {}, boot_id=paths.boot_id)
+        bystanders = Stored(paths.state / store.CGROUPS, Bystanders, {}, boot_id=paths.boot_id)
         self.issuer = Issuer(
             self._plugin_dir,
             paths.cdi,
@@ -61,7 +61,7 @@ class Steward:
             libraries=config.gpu.libraries,
         )
         self._gpus_seen = Stored(
-            paths.state / "gpu-functions.json", dict[str, PciFunction], {}, boot_id=paths.boot_id
+            paths.state / store.GPU_FUNCTIONS, dict[str, PciFunction], {}, boot_id=paths.boot_id
         )
         self._toolkit = toolkit.Reader(paths.toolkit_specs)
         self._machine = Machine()
@@ -86,6 +86,23 @@ class Steward:
             yield f"RDMA limits are required, but {self._cgroups.problem}"
         elif any(p.phase is Phase.SERVING for p in limited) and (lack := self._cgroups.lack_of_pods()):
             yield f"RDMA limits cannot be set: {lack}"
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
+
+    @property
+    def conditions(self) -> Conditions:
+        """Those under which the pools were built."""
+        return self._built_under
+
+    def mishaps(self) -> list[Notice]:
+        """Standing faults that do not follow from the pools alone."""
+        found = [notice for topic in ("limits", "device-info") for notice in self._standing.get(topic, ())]
+        serving = any(pool.limited and pool.members for pool in self._served())
+        if serving and not self._cgroups.problem and (lack := self._cgroups.lack_of_pods()):
+            found.append(Notice("RdmaLimitsFailed", f"limits cannot be set: {lack}"))
+        return found
 
     def on_machine(self, machine: Machine) -> None:
         machine = self._machine = self._with_lost_gpus(machine)

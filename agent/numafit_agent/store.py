@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from numafit import limits
 from numafit_deviceplugins.folder import write_whole
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _VERSION = 1
+
+CGROUPS = "cgroups.json"
+GPUS = "gpus.json"
+GPU_FUNCTIONS = "gpu-functions.json"
+GPU_HEALTH = "gpu-health.json"
+RDMA_DEVICES = "rdma-devices.json"
+RELEASE_GPUS = "release-gpus"
+FILES = (CGROUPS, GPUS, GPU_FUNCTIONS, GPU_HEALTH, RDMA_DEVICES, RELEASE_GPUS)
+"""All that belongs in the state folder."""
 
 
 class _Envelope(Struct):
@@ -25,17 +35,19 @@ class _Envelope(Struct):
 class Stored(Generic[T]):
     """Losing the file costs only detail, so no failure here stops the agent."""
 
-    def __init__(self, path: Path, kind: type[T], empty: T, *, boot_id: str) -> None:
+    def __init__(self, path: Path, kind: type[T], empty: T, *, boot_id: str | None) -> None:
+        """With no `boot_id`, what any boot has stored is read."""
         self._path = path
-        self._boot_id = boot_id
+        self._boot_id = boot_id or ""
         self.value = empty
         try:
-            envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
-            if (envelope.version, envelope.boot) == (_VERSION, boot_id):
+            with path.open("rb") as file:
+                envelope = msgspec.json.decode(limits.read(file, limits.STATE_BYTES), type=_Envelope)
+            if envelope.version == _VERSION and boot_id in (envelope.boot, None):
                 self.value = msgspec.json.decode(envelope.value, type=kind)
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
             log.warning("stored state is unreadable", extra={"file": str(path), "reason": str(error)})
 
     def set(self, value: T) -> None:

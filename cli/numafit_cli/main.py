@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
-from numafit_cli import agent, config, explain, inspect, lab, nodes, replay, scheduler, simulate
+from numafit.text import printable_lines
+from numafit_cli import (
+    agent,
+    cleanup,
+    config,
+    doctor,
+    explain,
+    inspect,
+    lab,
+    nodes,
+    replay,
+    scheduler,
+    simulate,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,12 +30,14 @@ app = typer.Typer(
 )
 app.command("explain")(explain.command)
 app.command("nodes")(nodes.command)
+app.command("doctor")(doctor.command)
 app.command("inspect")(inspect.command)
 app.command("replay")(replay.command)
 app.command("agent")(agent.command)
 app.command("scheduler")(scheduler.command)
 app.command("simulate")(simulate.command)
 app.add_typer(config.app, name="config")
+app.add_typer(cleanup.app, name="cleanup")
 app.add_typer(lab.app, name="lab")
 
 
@@ -45,5 +60,5 @@ def main() -> None:
     try:
         app()
     except NumafitError as error:
-        typer.echo(f"numafit: {error}", err=True)
+        typer.echo(printable_lines(f"numafit: {error}"), err=True)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,6 +1,7 @@
 """The device-info files through which Multus tells CNI plugins and the pod about an exclusive device."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
@@ -8,6 +9,8 @@ from numafit_deviceplugins.config import PoolConfig
 from numafit_deviceplugins.pool import Pool
 
 _SUFFIX = "-device.json"
+# The SR-IOV plugin writes the same JSON under the same names. Readers pass over this, and a clean-up needs it.
+_MARK = b"\t\n"
 
 
 def files(pools: Iterable[Pool]) -> dict[str, bytes]:
@@ -20,13 +23,18 @@ def files(pools: Iterable[Pool]) -> dict[str, bytes]:
                     if hca.pci.physical_function:
                         details["pf-pci-address"] = hca.pci.physical_function
                     content = msgspec.json.encode({"type": "pci", "version": "1.1.0", "pci": details})
-                    found[f"{_prefix(pool.config)}-{member.name}{_SUFFIX}"] = content
+                    found[f"{_prefix(pool.config)}-{member.name}{_SUFFIX}"] = content + _MARK
     return found
 
 
 def is_ours(configs: Iterable[PoolConfig], name: str) -> bool:
     resource = name.removesuffix(_SUFFIX).rpartition("-")[0]
     return name.endswith(_SUFFIX) and any(resource == _prefix(config) for config in configs)
+
+
+def is_marked(name: str, file: Path) -> bool:
+    """Whether an agent wrote it, under whatever config."""
+    return name.endswith(_SUFFIX) and file.is_file() and file.read_bytes().endswith(_MARK)
 
 
 def _prefix(config: PoolConfig) -> str:

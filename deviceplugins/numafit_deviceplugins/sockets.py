@@ -68,12 +68,15 @@ def new_path(directory: Path, resource: str) -> Path:
     return directory / _OURS.replace("*", f"{short_name}-{secrets.token_hex(3)}")
 
 
-def remove_abandoned(directory: Path) -> None:
+def remove_abandoned(directory: Path) -> list[Path]:
     """Removes the sockets that killed agents left."""
+    removed = []
     for path in directory.glob(_OURS):
         if isinstance(connect_error(path), ConnectionRefusedError):
             with contextlib.suppress(OSError):
                 path.unlink()
+                removed.append(path)
+    return removed
 
 
 def live_rival(directory: Path, resource: str) -> str | None:

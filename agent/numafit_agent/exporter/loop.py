@@ -28,7 +28,10 @@ _REPAIR_SECONDS = 1.0
 
 
 class Exporter:
-    """`on_refresh(result, seconds)` reports each turn, as `ok`, `unsettled` or `failed`."""
+    """`on_refresh(result, seconds)` reports each turn, as `ok`, `unsettled` or `failed`.
+
+    `checkup(stopping)` gives the annotation for `numafit doctor`.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,10 @@ class Exporter:
         machine: Callable[[], Machine],
         resync_seconds: float,
         on_refresh: Callable[[str, float], None],
+        checkup: Callable[[bool], str | None] = lambda stopping: None,
+        on_labels: Callable[[dict[str, str]], None] = lambda labels: None,
     ) -> None:
+        self._on_labels = on_labels
         self.publisher = Publisher(
             api, name, lambda deleted: self.pacer.wake_in(0 if deleted else _REPAIR_SECONDS)
         )
@@ -56,6 +62,8 @@ class Exporter:
         self._issuer = issuer
         self._machine = machine
         self._on_refresh = on_refresh
+        self._checkup = checkup
+        self._has_said_stopping = False
         self._patience = Patience()
         self._recollection = state.Recollection()
         self._trouble: tuple[float, str] | None = None
@@ -105,11 +113,9 @@ class Exporter:
 
     async def sign_off(self) -> None:
         """Once our plugins have stopped, waits until the NRT shows their devices as the kubelet now does."""
-        while self.state and any(
-            device.unhealthy < device.slots
-            for resource in self.state.resources
-            if resource.predictable
-            for device in resource.devices
+        while self.state and (
+            not self._has_said_stopping
+            or any(d.unhealthy < d.slots for r in self.state.resources if r.predictable for d in r.devices)
         ):
             self.devices_changed()
             await asyncio.sleep(0.02)
@@ -154,7 +160,9 @@ class Exporter:
         self._issuer.learn(outlook.of(recorded, counted, reading, result, aside))
         self._outlast(result.doubts, reading.allocatable)
         published = result.with_doubts_as_gaps()
-        await self.publisher.publish(node, codec.encode(published, result.pod_names))
+        stopping = self.stopping
+        await self.publisher.publish(node, codec.encode(published, result.pod_names), self._checkup(stopping))
+        self._has_said_stopping = stopping
         for gap in sorted(set(published.gaps).difference(self.state.gaps if self.state else ())):
             log.warning("the NodeResourceTopology may be inexact", extra={"reason": gap})
         self.state, self._recollection = published, result.recollection
@@ -212,6 +220,7 @@ class Exporter:
             self.pacer.hint()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
+        self._on_labels(new.metadata.labels if new else {})
         if not (old and new and (old.metadata.uid, old.status) == (new.metadata.uid, new.status)):
             self._reader.refresh_allocatable()
             self.pacer.wake()

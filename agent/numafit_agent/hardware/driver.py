@@ -14,7 +14,9 @@ _MINORS = "proc/driver/nvidia-caps/mig-minors"
 _CONTROL_FILES = ("/dev/nvidia-modeset", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidiactl")
 _MULTIARCH = f"lib/{platform.machine()}-linux-gnu"
 # `lib64` on its own is also where GKE's installer puts it, and `usr/lib` may hold a 32-bit one.
-_LIBRARY_FOLDERS = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
+_LIBRARY_FOLDERS: tuple[str, ...] = ("usr/lib64", f"usr/{_MULTIARCH}", "lib64", _MULTIARCH, "usr/lib")
+# Debian links to it by way of /etc/alternatives, which a container does not have of the host.
+_LIBRARY_FOLDERS += (f"usr/{_MULTIARCH}/nvidia/current",)
 
 
 def version(tree: Tree) -> str | None:
@@ -73,7 +75,7 @@ def capability_minors(tree: Tree) -> dict[str, str]:
             rows = [line.split() for line in file]
     except OSError:
         return {}
-    return {row[0]: row[1] for row in rows if len(row) == 2 and row[1].isdecimal()}
+    return {row[0]: row[1] for row in rows if len(row) == 2 and row[1].isascii() and row[1].isdecimal()}
 
 
 def capability_files(minors: Mapping[str, str], gpu_minor: int | None, each: MigInstance) -> tuple[str, ...]:

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from numafit.machine import Machine, RdmaDevice, RdmaPort
 from numafit_agent.hardware import formats
 from numafit_agent.paths import Paths
-from numafit_agent.store import Stored
+from numafit_agent.store import RDMA_DEVICES, Stored
 from numafit_deviceplugins.rdma import UP
 
 Memory = dict[str, RdmaDevice]
 
 
 def stored(paths: Paths) -> Stored[Memory]:
-    return Stored(paths.state / "rdma-devices.json", Memory, {}, boot_id=paths.boot_id)
+    return Stored(paths.state / RDMA_DEVICES, Memory, {}, boot_id=paths.boot_id)
 
 
 def complete(machine: Machine, memory: Memory) -> Machine:

@@ -1,0 +1,1 @@
+"""Removes what numafit has made, once it is uninstalled."""

@@ -1,0 +1,128 @@
+"""Removes what agents and the scheduler have written to the API server."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from numafit.kube.client import MERGE_PATCH, ApiError, Client
+from numafit.kube.meta import Object
+from numafit.kube.mirror import Mirror, reduced, whole
+from numafit.nrt import attributes, schema
+from numafit_agent import gpu_labels
+from numafit_agent.objects import LabelledNode
+
+Name = tuple[str, str]
+"""A namespace, and a name in it."""
+
+_POLL_SECONDS = 0.5
+_ATTEMPTS = 5
+
+
+class _Topology(Object, frozen=True):
+    attributes: tuple[schema.Attribute, ...] = ()
+
+
+class _Progress(Struct, frozen=True, rename="camel"):
+    observed_generation: int = 0
+    desired_number_scheduled: int = 0
+    number_ready: int = 0
+
+
+class _DaemonSet(Struct, frozen=True):
+    status: _Progress = _Progress()
+
+
+async def unfinished(api: Client, daemon_sets: Sequence[Name], patience_seconds: float) -> list[str]:
+    """Waits until their pods are ready, and says which are not. A dead node must not block an uninstall."""
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + patience_seconds
+    while True:
+        problems = [problem for name in daemon_sets if (problem := await _lack(api, name))]
+        if not problems or clock() >= deadline:
+            return problems
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _lack(api: Client, name: Name) -> str | None:
+    try:
+        status = (await api.get(_path("apps", "daemonsets", name), _DaemonSet)).status
+    except ApiError as error:
+        return str(error)
+    if not status.observed_generation:
+        return f"the DaemonSet {name[1]} has not started"
+    if missing := status.desired_number_scheduled - status.number_ready:
+        return f"{missing} of the {status.desired_number_scheduled} nodes of {name[1]} have not cleaned up"
+    return None
+
+
+async def remove_published(api: Client) -> AsyncIterator[str]:
+    """Yields what it has done. Other exporters' NRTs and other programs' labels stay."""
+    topologies = Mirror(api, schema.PATH, reduced(_Topology, _is_ours))
+    try:
+        await topologies.list()
+    except ApiError as error:
+        # The CRD has gone with the release.
+        if error.status != 404:
+            raise
+    names = [name for (_, name), is_ours in topologies.objects.items() if is_ours]
+    gone = await asyncio.gather(*(_delete(api, f"{schema.PATH}/{quote(name, safe='')}") for name in names))
+    if any(gone):
+        yield f"deleted {sum(gone)} NodeResourceTopology objects"
+
+    nodes = Mirror(api, "/api/v1/nodes", whole(LabelledNode))
+    edited = 0
+    for _ in range(_ATTEMPTS):
+        await nodes.list()
+        results = await asyncio.gather(*(_unlabel(api, node) for node in nodes.objects.values()))
+        edited += results.count(True)
+        if None not in results:
+            break
+    else:
+        raise ApiError("some Nodes keep changing, and still have their GPU labels; try again")
+    if edited:
+        yield f"removed the GPU labels of {edited} nodes"
+
+
+async def remove_lease(api: Client, name: Name) -> bool:
+    return await _delete(api, _path("coordination.k8s.io", "leases", name))
+
+
+def _is_ours(topology: _Topology) -> bool:
+    return any(attribute.name == attributes.VERSION for attribute in topology.attributes)
+
+
+async def _unlabel(api: Client, node: LabelledNode) -> bool | None:
+    """Whether it had anything of ours; None if it has changed since it was listed."""
+    metadata = node.metadata
+    if gpu_labels.WRITTEN not in metadata.annotations:
+        return False
+    # Where NVIDIA's discovery has taken the labels over, only our record of them is left to remove.
+    changes = gpu_labels.changes({}, metadata.labels, metadata.annotations)
+    changes["annotations"] = {gpu_labels.WRITTEN: None}
+    patch = {"metadata": {"resourceVersion": metadata.resource_version, **changes}}
+    try:
+        await api.send(
+            "PATCH", f"/api/v1/nodes/{metadata.name}", patch, msgspec.Raw, content_type=MERGE_PATCH
+        )
+    except ApiError as error:
+        if error.status in (404, 409):
+            return None
+        raise
+    return True
+
+
+async def _delete(api: Client, path: str) -> bool:
+    try:
+        await api.send("DELETE", path, {}, msgspec.Raw)
+    except ApiError as error:
+        if error.status == 404:
+            return False
+        raise
+    return True
+
+
+def _path(group: str, plural: str, name: Name) -> str:
+    return f"/apis/{group}/v1/namespaces/{quote(name[0], safe='')}/{plural}/{quote(name[1], safe='')}"

@@ -1,0 +1,69 @@
+"""Removes the agent's files from its node, and lifts the limits that it set."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from numafit.errors import NumafitError
+from numafit_agent import paths, presence, store
+from numafit_agent.config import Config
+from numafit_deviceplugins import cdi, device_info, sockets
+from numafit_deviceplugins.cgroups import Cgroups
+from numafit_deviceplugins.enforcer import Bystanders
+from numafit_deviceplugins.ledger import Ledger
+
+_POLL_SECONDS = 0.1
+
+
+def clean(config: Config, patience_seconds: float) -> Iterator[str]:
+    """Yields what it has done. Other programs' files stay, and so do the folders that they share with us."""
+    folders, plugin_dir = paths.of(config), Path(config.kubelet.device_plugin_dir)
+    try:
+        with _agent_gone(folders.state, patience_seconds):
+            yield from _lift_limits(folders, plugin_dir)
+            yield from (f"removed {path}" for path in sockets.remove_abandoned(plugin_dir))
+            yield from _remove(folders.cdi, lambda name, _: cdi.is_ours(name))
+            yield from _remove(folders.device_info, device_info.is_marked)
+            yield from _remove(folders.state, lambda name, _: name in store.FILES)
+            # It may be a mount point, or hold files of the operator's.
+            with contextlib.suppress(OSError):
+                folders.state.rmdir()
+    except OSError as error:
+        raise NumafitError(f"cannot clean up {error.filename}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _agent_gone(state: Path, patience_seconds: float) -> Iterator[None]:
+    deadline = time.monotonic() + patience_seconds
+    with contextlib.ExitStack() as stack:
+        while state.exists():
+            try:
+                stack.enter_context(presence.alone(state))
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise NumafitError("an agent is still running on this node; stop it first") from None
+                time.sleep(_POLL_SECONDS)
+        yield
+
+
+def _lift_limits(folders: paths.Paths, plugin_dir: Path) -> Iterator[str]:
+    """Nobody would lift them when these pods end, and the kernel can crash over a limit that is left."""
+    cgroups = Cgroups(folders.cgroups)
+    if cgroups.problem:
+        return
+    known = store.Stored(folders.state / store.CGROUPS, Bystanders, {}, boot_id=None).value
+    for uid in sorted(known.keys() | Ledger(plugin_dir).read().by_pod.keys()):
+        if (cgroup := cgroups.find(uid)) and cgroups.lift(cgroup):
+            yield f"lifted the RDMA limits of {cgroup}"
+
+
+def _remove(folder: Path, is_ours: Callable[[str, Path], object]) -> Iterator[str]:
+    for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
+        # A killed agent can leave the draft of a file.
+        final = name[1:].removesuffix(".draft") if name.startswith(".") and name.endswith(".draft") else name
+        if is_ours(final, folder / name):
+            (folder / name).unlink(missing_ok=True)
+            yield f"removed {folder / name}"

@@ -1,0 +1,69 @@
+"""`numafit cleanup`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numafit.errors import InputError
+from numafit_cli.output import printable
+
+app = typer.Typer(no_args_is_help=True, help="Remove what numafit has made; `helm uninstall` runs these.")
+
+
+@app.command()
+def node(
+    config_file: Annotated[Path | None, typer.Option("--config", help="The agent's YAML config.")] = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for the agent to stop.")] = 60,
+) -> None:
+    """Remove the agent's files from this node, and lift the RDMA limits of running pods."""
+    from numafit_agent import config
+    from numafit_agent.cleanup.node import clean
+
+    for deed in clean(config.load(config_file), timeout):
+        typer.echo(printable(deed))
+
+
+@app.command()
+def cluster(
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Overrides $KUBECONFIG and the service account.")
+    ] = None,
+    lease: Annotated[
+        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Also delete the scheduler's Lease.")
+    ] = None,
+    keep_published: Annotated[
+        bool, typer.Option("--keep-published", help="Leave NRTs and labels, for agents that go on.")
+    ] = False,
+    wait_for: Annotated[
+        list[str] | None, typer.Option(metavar="NAMESPACE/NAME", help="A DaemonSet that cleans the nodes.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for those DaemonSets.")] = 120,
+) -> None:
+    """Delete numafit's NodeResourceTopology objects and GPU labels. Stop the agents first."""
+    import asyncio
+
+    from numafit.kube.client import Client
+    from numafit_agent.cleanup import cluster as api_objects
+
+    daemon_sets = [_name("--wait-for", text) for text in wait_for or ()]
+    lease_name = _name("--lease", lease) if lease is not None else None
+
+    async def run() -> None:
+        async with Client(kubeconfig, user_agent="numafit-cleanup") as api:
+            for problem in await api_objects.unfinished(api, daemon_sets, timeout):
+                typer.echo(printable(f"numafit: {problem}; their next reboot will do it"), err=True)
+            if not keep_published:
+                async for deed in api_objects.remove_published(api):
+                    typer.echo(deed)
+            if lease_name and await api_objects.remove_lease(api, lease_name):
+                typer.echo(printable(f"deleted the Lease {lease}"))
+
+    asyncio.run(run())
+
+
+def _name(flag: str, text: str) -> tuple[str, str]:
+    namespace, _, name = text.partition("/")
+    if not (namespace and name):
+        raise InputError(f"{flag}: {text!r} is not NAMESPACE/NAME")
+    return namespace, name
