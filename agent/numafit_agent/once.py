@@ -35,7 +35,7 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
     name = node_name(config)
     kubelet = podresources.Client(Path(config.kubelet.root_dir))
     kubelet.incarnation()
-    machine = _machine(config)
+    machine = remembered_machine(config, driver.library(Tree(Path(config.root)), config.gpu.driver_root))
     async with (
         Client(Path(config.kubeconfig) if config.kubeconfig else None) as api,
         contextlib.aclosing(kubelet),
@@ -62,12 +62,12 @@ async def run(config: Config, *, write: bool) -> dict[str, Any]:
     return publisher.manifest(name, node, topology, {})
 
 
-def _machine(config: Config) -> Machine:
+def remembered_machine(config: Config, library: str | None) -> Machine:
     """With what a running agent remembers, so that a GPU that it has marked stays so."""
     root, folders = Path(config.root), paths.of(config)
     found = inventory.read_machine(root, config.gpu.driver_root)
     known, health = gpu_follower.stored(folders)
-    found = nvml.enrich(found, root, driver.library(Tree(root), config.gpu.driver_root), known.value)
+    found = nvml.enrich(found, root, library, known.value)
     if config.gpu.serve != "never":
         found = replace(found, gpus=tuple(gpu_health.marked(gpu, health.value) for gpu in found.gpus))
     return recall.complete(found, recall.stored(folders).value)

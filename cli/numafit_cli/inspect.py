@@ -35,9 +35,9 @@ def command(
 
     config = agent_config.load(config_file)
     root = root or Path(config.root)
-    _check_root(root)
+    check_root(root)
     driver_root = config.gpu.driver_root
-    machine = nvml.enrich(inventory.read_machine(root, driver_root), root, _library(root, driver_root))
+    machine = nvml.enrich(inventory.read_machine(root, driver_root), root, trusted_library(root, driver_root))
     devices = None
     if config_file:
         memory = recall.stored(paths.of(replace(config, root=str(root))))
@@ -56,16 +56,16 @@ def command(
         raise InputError("\n".join(errors))
 
 
-def _library(root: Path, driver_root: str) -> str | None:
+def trusted_library(root: Path, driver_root: str) -> str | None:
     """Only from a root that shows the running kernel: loading a capture's library would run its code."""
+    from numafit_agent.doctor.host import is_live
     from numafit_agent.hardware import driver
     from numafit_agent.hardware.tree import Tree
 
-    ours, theirs = (Tree(each).read("proc/sys/kernel/random/boot_id", str) for each in (Path("/"), root))
-    return driver.library(Tree(root), driver_root) if ours and ours == theirs else None
+    return driver.library(Tree(root), driver_root) if is_live(root) else None
 
 
-def _check_root(root: Path) -> None:
+def check_root(root: Path) -> None:
     from numafit_agent.hardware.tree import Tree
 
     option = f"--root {output.printable(str(root))}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from numafit.doctor.checkup import ANNOTATION as CHECKUP
 from numafit.kube.client import ApiError, Client
 from numafit.nrt import schema
 from numafit_agent.objects import Node
@@ -22,11 +23,17 @@ class _Stored(schema.Topology, frozen=True, rename="camel"):
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-def manifest(name: str, node: Node | None, topology: schema.Topology, kept: dict[str, Any]) -> dict[str, Any]:
+def manifest(
+    name: str, node: Node | None, topology: schema.Topology, kept: dict[str, Any], checkup: str | None = None
+) -> dict[str, Any]:
     """The whole object. `kept` is its present metadata, where other tools may have labels."""
     metadata = {key: value for key, value in kept.items() if key != "managedFields"} | {"name": name}
     fingerprint = topology.attribute_map()[schema.FINGERPRINT]
     metadata["annotations"] = {**kept.get("annotations", {}), schema.FINGERPRINT_ANNOTATION: fingerprint}
+    if checkup is None:
+        metadata["annotations"].pop(CHECKUP, None)
+    else:
+        metadata["annotations"][CHECKUP] = checkup
     if node:
         others = [owner for owner in kept.get("ownerReferences", ()) if owner.get("kind") != "Node"]
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid}
@@ -71,13 +78,13 @@ class Publisher:
         """Has the next `publish` look at the stored object first."""
         self._stored = None
 
-    async def publish(self, node: Node, topology: schema.Topology) -> None:
+    async def publish(self, node: Node, topology: schema.Topology, checkup: str | None = None) -> None:
         self._writing = True
         try:
             async with asyncio.timeout(_PUBLISH_SECONDS):
                 if self._stored is None:
                     self._stored = await self._fetch()
-                await self._write(node, topology)
+                await self._write(node, topology, checkup)
         except BaseException as error:
             # The write may or may not have landed.
             self._stored = None
@@ -102,9 +109,9 @@ class Publisher:
         self._own_versions.append(stored.metadata["resourceVersion"])
         return stored
 
-    async def _write(self, node: Node, topology: schema.Topology) -> None:
+    async def _write(self, node: Node, topology: schema.Topology, checkup: str | None) -> None:
         stored = self._stored
-        body = manifest(self._name, node, topology, stored.metadata if stored else {})
+        body = manifest(self._name, node, topology, stored.metadata if stored else {}, checkup)
         if stored is None:
             verb, method, path = "create", "POST", schema.PATH
         elif _is_current(stored, topology, body["metadata"]):

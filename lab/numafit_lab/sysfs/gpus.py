@@ -42,6 +42,8 @@ def entries(machine: Machine, node_name: str) -> Iterator[Entry]:
         return
     yield "proc/driver/nvidia/version", f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {DRIVER_VERSION}"
     yield "sys/module/nvidia/version", DRIVER_VERSION
+    if machine.hcas:
+        yield "sys/module/nvidia_peermem/version", DRIVER_VERSION
     yield "proc/driver/nvidia-caps/mig-minors", "\n".join(_capability_minors(machine))
     for name in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"):
         yield f"dev/{name}", DEVICE_NODE

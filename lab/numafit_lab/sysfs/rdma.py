@@ -1,5 +1,6 @@
 """RDMA devices with their character devices and network interfaces, and changes to them."""
 
+import itertools
 import shutil
 from collections.abc import Iterator
 from hashlib import sha256
@@ -12,6 +13,7 @@ from numafit_lab.sysfs.tree import DEVICE_NODE, Entry, Folder, Link, attributes,
 
 _PORT_STATES = {"DOWN": 1, "INIT": 2, "ARMED": 3, "ACTIVE": 4}
 _NETNS_MODE = "sys/module/ib_core/parameters/netns_mode"
+RUNTIME_PROCESS = "proc/900"
 _MAJOR = 231
 _FIRST_MINOR = {"umad": 0, "issm": 64, "uverbs": 192}
 
@@ -26,8 +28,16 @@ def common_entries(machine: Machine) -> Iterator[Entry]:
     yield from attributes("sys/devices/virtual/misc/rdma_cm", dev="10:260", abi_version=4)
     yield from class_member("sys/devices/virtual/misc/rdma_cm", "misc")
     yield "dev/infiniband/rdma_cm", DEVICE_NODE
+    # A container runtime that is set up for RDMA.
+    yield from attributes(RUNTIME_PROCESS, comm="containerd", limits=limits("unlimited"))
     for hca in machine.hcas:
         yield from pci.bridge_entries(machine, hca.pci)
+
+
+def limits(memlock: int | str) -> str:
+    """A process's file of that name."""
+    rows = [("Limit", "Soft Limit", "Hard Limit", "Units"), ("Max locked memory", memlock, memlock, "bytes")]
+    return "\n".join("{:<25} {:<20} {:<20} {:<10}".format(*row) for row in rows)
 
 
 def add_hca(machine: Machine, root: Path, node_name: str, name: str) -> None:
@@ -114,9 +124,18 @@ def _entries(machine: Machine, node_name: str, hca: Hca) -> Iterator[Entry]:
     yield f"{own}/ports/1/pkeys/0", "0xffff"
     yield from attributes(f"{own}/ports/1/counters", symbol_error=0, link_downed=0, port_xmit_data=0)
     if hca.netdev and hca.link_layer == "Ethernet":
-        yield f"{own}/ports/1/gid_attrs/ndevs/0", hca.netdev
+        yield from _gids(f"{own}/ports/1", hca.netdev, digest)
     yield f"{own}/device", Link(pci.folder(hca.pci))
     yield from class_member(own, "infiniband")
+
+
+def _gids(port: str, netdev: str, digest: bytes) -> Iterator[Entry]:
+    """As mlx5 lists them: each address in both versions of RoCE, the link-local one first."""
+    addresses = (b"\xfe\x80" + bytes(6) + digest[:8], bytes(10) + b"\xff\xff\x0a" + digest[8:11])
+    for index, (address, kind) in enumerate(itertools.product(addresses, ("IB/RoCE v1", "RoCE v2"))):
+        yield f"{port}/gids/{index}", address.hex(":", 2)
+        yield f"{port}/gid_attrs/types/{index}", kind
+        yield f"{port}/gid_attrs/ndevs/{index}", netdev
 
 
 def _character_device(hca: Hca, folder: str, number: int) -> Iterator[Entry]:

@@ -36,7 +36,7 @@ async def pod_and_cluster(kubeconfig: Path | None, namespace: str | None, name: 
     async with _connected(kubeconfig) as api:
         # So that a kubeconfig that cannot be loaded is reported as that.
         await api.authorization()
-        namespace = namespace or _default_namespace(kubeconfig)
+        namespace = namespace or default_namespace(kubeconfig)
         # First, so that a wrong name costs no list; and again, since it may have been bound meanwhile.
         await _pod(api, namespace, name)
         cache = await _listed(api)
@@ -73,7 +73,7 @@ async def _pod(api: Client, namespace: str, name: str) -> Subject:
     )
 
 
-def _default_namespace(kubeconfig: Path | None) -> str:
+def default_namespace(kubeconfig: Path | None) -> str:
     """From where `Client` takes its credentials."""
     path = str(kubeconfig) if kubeconfig else os.environ.get("KUBECONFIG")
     if not path and "KUBERNETES_SERVICE_HOST" in os.environ:

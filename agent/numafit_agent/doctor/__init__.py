@@ -1,0 +1,1 @@
+"""The checks of one node, and of one container, from the inside."""

@@ -1,0 +1,20 @@
+"""Whether a process may register as much memory as RDMA programs do."""
+
+from collections.abc import Iterator
+
+from numafit import quantity
+from numafit.doctor.checkup import UNLIMITED
+from numafit.doctor.findings import Finding
+
+# Defaults are 64 KiB or 8 MiB, which NCCL's first buffers exceed. A limit of gibibytes was chosen by someone.
+_ENOUGH_BYTES = 1 << 30
+
+
+def check(limit: int, who: str) -> Iterator[Finding]:
+    if limit != UNLIMITED and limit < _ENOUGH_BYTES:
+        yield Finding(
+            "memlock",
+            "warning",
+            f"{who} can lock only {quantity.render_bytes(max(limit, 0))} bytes, so registering memory "
+            "fails and NCCL may fall back to TCP",
+        )
