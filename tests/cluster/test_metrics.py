@@ -1,0 +1,151 @@
+"""The alerts, the dashboard and docs/metrics.md, held against what a real agent and extender export."""
+
+import re
+from collections import defaultdict
+from urllib.parse import urlsplit
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from numafit_lab import nvml, pods, ports
+from numafit_lab.cluster import Cluster, wait_for
+from numafit_lab.runtime import cgroups
+from tests import monitoring
+from tests.cluster import agent_checks as checks
+from tests.cluster.agent_checks import GPU, HCA
+from tests.monitoring import AGENT, EVER_FIRED, SCHEDULER, expect, promtool, scenario
+
+# What Prometheus adds, and the label that one panel makes.
+ADDED = {"namespace", "job", "instance", "node", "free"}
+# It needs pyverbs and a device, so only tests/kernel sees its samples.
+UNSAMPLED = {"numafit_rdma_device_limit"}
+# These appear with a fault that is not staged here.
+UNSTAGED = {
+    ("numafit_hardware_source", "status", "failed"),
+    ("numafit_scheduler_binds_total", "result", "failed"),
+}
+SICK_GPU, SICK_HCA = "0000:63:00.0", "0000:84:00.0"
+
+
+def scrape(cluster):
+    """Each metric family, with the labels of its target."""
+    targets = [
+        (urlsplit(cluster.node("n0").agent_url).port, {**AGENT, "node": "n0", "instance": "agent"}),
+        (cluster.companion.status_port, {**SCHEDULER, "node": "n0", "instance": "extender"}),
+    ]
+    return [
+        (family, target)
+        for port, target in targets
+        for family in text_string_to_metric_families(ports.fetch(port, "/metrics"))
+    ]
+
+
+@pytest.fixture(scope="module")
+def scrapes():
+    """One of a sound node with a pod, and one after a GPU, a link and that pod have got into trouble."""
+    if nvml.library_folder() is None:
+        pytest.skip("the stand-in libnvidia-ml needs a C compiler")
+    with Cluster(controller_manager=False, rdma_cgroup=True) as cluster:
+        node = cluster.node("n0")
+        pod = cluster.run_pod(pods.pod("job", {GPU: 1, HCA: 1}, schedulerName="numafit"))
+        wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 8, "every GPU to be watched")
+        checks.wait_until_true(node)
+        sound = scrape(cluster)
+
+        assert nvml.raise_xid(node.root, SICK_GPU, 119)
+        node.set_port_state("mlx5_7", "DOWN")
+        (node.root / "sys/class/infiniband/mlx5_7/ports/1/counters/link_downed").write_text("5\n")
+        use = cgroups.of_pod(node.root, pod["metadata"]["uid"]) / "rdma.current"
+        use.write_text("mlx5_0 hca_handle=1000 hca_object=10\n")
+        wait_for(lambda: checks.metric(node, "numafit_plugin_slots", health="unhealthy") == 64, "both faults")
+        return sound, scrape(cluster)
+
+
+@pytest.fixture(scope="module")
+def chart():
+    return monitoring.monitoring(monitoring.rendered(*monitoring.ALL_ON))
+
+
+def history(first, then):
+    """Ten minutes of one scrape, and seventy of another. Only the NRT's timestamp goes on."""
+    before, after = (
+        {
+            monitoring.series(sample.name, {**target, **sample.labels}): sample.value
+            for family, target in each
+            for sample in family.samples
+        }
+        for each in (first, then)
+    )
+    values = {
+        key: (f"{before[key]:f}x9" if key in before else "_x10") + f" {value:f}x70"
+        for key, value in after.items()
+    }
+    values |= {key: "0+60x80" for key in values if key.startswith("numafit_nrt_confirmed")}
+    return values | {monitoring.series("up", target): "1x80" for _, target in then}
+
+
+def test_a_sound_cluster_raises_no_alert_and_real_faults_raise_theirs(scrapes, chart, tmp_path):
+    sound, sick = scrapes
+    port = {"device": "mlx5_7", "port": "1"}
+    raised = {
+        "NumafitGpuFault": {"device": SICK_GPU, "reason": "xid_119"},
+        "NumafitDeviceUnhealthy": {"device": SICK_HCA},
+        "NumafitPortDown": port,
+        "NumafitPortFlapping": port,
+        "NumafitPodNearRdmaLimit": {"resource": HCA, "kind": "hca_handle"},
+    }
+    fired = [({"alertname": alert, "node": "n0", **labels}, 1) for alert, labels in raised.items()]
+    # The minute at which the counters move.
+    shown = [expect(f"count({query}) > bool 0", 10, [({}, 1)]) for query, _ in monitoring.queries(chart)]
+    promtool(
+        tmp_path,
+        monitoring.alerts(chart).values(),
+        scenario("sound", history(sound, sound), expect(EVER_FIRED, 80, [])),
+        scenario("sick", history(sound, sick), expect(EVER_FIRED, 80, fired), *shown),
+        every="5m",
+    )
+
+
+def test_queries_name_only_metrics_labels_and_values_that_are_exported(scrapes, chart):
+    exported = defaultdict(lambda: defaultdict(set))
+    for family, target in scrapes[1]:
+        exported.setdefault((target["job"], "up"), {})
+        for sample in family.samples:
+            labels = exported[target["job"], sample.name]
+            for label, value in sample.labels.items():
+                labels[label].add(value)
+    rules = [(rule["expr"], str(rule["annotations"])) for rule in monitoring.alerts(chart).values()]
+    for query, text in [*rules, *monitoring.queries(chart)]:
+        selectors = re.findall(r"(\w+){([^}]*)}", query)
+        assert [name for name, _ in selectors] == re.findall(r"\b(up|numafit_\w+|process_\w+)\b", query)
+        known = set(ADDED)
+        for name, matchers in selectors:
+            key = re.search(r'^namespace="infra", job="([^"]*)"', matchers)[1], name
+            assert key in exported, query
+            known |= exported[key].keys()
+            for label, operator, value in re.findall(r'(\w+)([=!~]+)"([^"]*)"', matchers):
+                assert label in ADDED or label in exported[key], query
+                if operator in ("=", "!=") and label not in ADDED:
+                    assert value in exported[key][label] or (name, label, value) in UNSTAGED, query
+        grouped = ",".join(re.findall(r"\b(?:by|on) \(([^)]*)\)", query))
+        named = {*re.findall(r"\w+", grouped), *re.findall(r"{{(?: \$labels\.)?(\w+) ?}}", text)}
+        assert named <= known, query
+
+
+def test_the_manual_has_exactly_the_metrics_and_labels_that_are_exported(scrapes):
+    page = (monitoring.ROOT / "docs/metrics.md").read_text()
+    documented = {
+        name: set(re.findall(r"`(\w+)`", labels))
+        for name, labels in re.findall(r"^\| `(numafit_\w+)` \|([^|]*)\|", page, re.MULTILINE)
+    }
+    exported = {}
+    for family, _ in scrapes[1]:
+        # prometheus_client adds a `_created` gauge to each histogram.
+        if family.name.startswith("numafit_") and not family.name.endswith("_created"):
+            name = family.name + ("_total" if family.type == "counter" else "")
+            labels = {label for sample in family.samples for label in sample.labels} - {"le"}
+            exported[name] = documented.get(name) if name in UNSAMPLED else labels
+    assert documented == exported
+    for other in [monitoring.ROOT / "README.md", *monitoring.ROOT.glob("docs/*.md")]:
+        named = set(re.findall(r"`(numafit_[a-z]+_[a-z_]+)[`{]", other.read_text()))
+        assert {name for name in named if not name.endswith("_")} <= exported.keys(), other.name
