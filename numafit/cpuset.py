@@ -4,20 +4,37 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-_RANGE = re.compile(r"([0-9]+)(?:-([0-9]+))?")
-# Far above any kernel's NR_CPUS; keeps a damaged list from filling memory.
-_HIGHEST_ID = 65535
+from numafit import limits
+from numafit.text import quoted
+
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+# A few characters can name thousands of ids, so only the size of a set says what keeping it costs.
+_LARGEST_KEPT = 1024
+_LONGEST_KEPT = 4096
+
+
+def parse(text: str) -> frozenset[int]:
+    """The ids of a list. Raises ValueError if it is malformed."""
+    return (len(text) <= _LONGEST_KEPT and _if_small(text)) or _parse(text)
 
 
 @lru_cache(maxsize=2048)
-def parse(text: str) -> frozenset[int]:
-    """The ids of a list. Raises ValueError if it is malformed."""
-    ids: set[int] = set()
+def _if_small(text: str) -> frozenset[int] | None:
+    ids = _parse(text)
+    return ids if len(ids) <= _LARGEST_KEPT else None
+
+
+def _parse(text: str) -> frozenset[int]:
+    runs = []
     for part in text.split(",") if text.strip() else ():
         match = _RANGE.fullmatch(part.strip())
-        if match is None or not int(match[1]) <= int(match[2] or match[1]) <= _HIGHEST_ID:
-            raise ValueError(f"{text!r} is not a list of ids such as 0-3,8")
-        ids.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        if match is None or not int(match[1]) <= int(match[2] or match[1]) < limits.CPUS:
+            raise ValueError(f"{quoted(text)} is not a list of ids such as 0-3,8, each below {limits.CPUS}")
+        runs.append((int(match[1]), int(match[2] or match[1]) + 1))
+    ids: list[int] = []
+    # In order, so that runs that overlap cost nothing.
+    for first, end in sorted(runs):
+        ids += range(max(first, ids[-1] + 1) if ids else first, end)
     return frozenset(ids)
 
 

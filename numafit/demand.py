@@ -13,6 +13,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from numafit import limits as bounds
 from numafit import quantity
 from numafit.errors import InputError
 from numafit.node import CPU, MEMORY, is_memory
@@ -29,6 +30,8 @@ _PAIRS: Mapping[str, int] = {
     "root": Distance.PHB,
     "numa": Distance.NODE,
 }
+
+_MOST_CONTAINERS_KEPT = 32
 
 Spec = TypeVar("Spec", bound=PodSpec)
 Kind = Literal["init", "sidecar", "app"]
@@ -61,10 +64,12 @@ class Demand(Struct, frozen=True, cache_hash=True):
     """What counts against the node's allocatable, init containers, sidecars and overhead included."""
     pair_within: int | None = None
     """The greatest `Distance` that it accepts between a GPU and its HCA, or `CLOSEST`."""
+    unjudged: str | None = None
+    """Why nothing can be predicted for it, although it may need alignment. It then has no `containers`."""
 
     @property
     def may_need_alignment(self) -> bool:
-        return self.guaranteed or any(container.devices for container in self.containers)
+        return self.guaranteed or any(each.devices for each in self.containers) or bool(self.unjudged)
 
 
 def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
@@ -77,7 +82,8 @@ def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
         *(("app", _of(c)) for c in spec.containers),
     ]
     within = _PAIRS.get(spec.pair or "")
-    return _demand(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class, within)
+    make = _demand if len(containers) <= _MOST_CONTAINERS_KEPT else _demand.__wrapped__
+    return make(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class, within)
 
 
 def annotated(spec: Spec, annotations: Mapping[str, str]) -> Spec:
@@ -90,6 +96,12 @@ def check_wishes(spec: PodSpec) -> None:
     """Raises InputError. `of` passes over such a wish, since the pod may be running all the same."""
     if spec.pair and spec.pair not in _PAIRS:
         raise InputError(f"the annotation {PAIR_ANNOTATION} is not valid; {suggest(spec.pair, _PAIRS)}")
+
+
+def check_size(demand: Demand) -> None:
+    """Raises InputError. As with a wish, such a pod may be running all the same."""
+    if demand.unjudged:
+        raise InputError(demand.unjudged)
 
 
 def _of(container: Container) -> _GivenPair:
@@ -134,13 +146,20 @@ def _demand(
     guaranteed = all(
         0 < limits.get(name, 0) == requests[name] for requests, limits in judged for name in (CPU, MEMORY)
     )
-    return Demand(
+    demand = Demand(
         containers=tuple(_container(*entry) for entry in parsed),
         guaranteed=qos_class == "Guaranteed" if qos_class else guaranteed and bool(judged),
         pod_level=pod_level,
         requests=tuple(sorted((Counter(totals) + Counter(_amounts(_parse(overhead)))).items())),
         pair_within=pair_within,
     )
+    try:
+        bounds.check(len(containers), bounds.CONTAINERS, "containers")
+        bounds.check(len(totals), bounds.POD_RESOURCES, "different resources")
+    except ValueError as error:
+        reason = f"the pod is too large to align: {error}" if demand.may_need_alignment else None
+        return replace(demand, containers=(), unjudged=reason)
+    return demand
 
 
 def peak(containers: Iterable[tuple[Kind, Mapping[str, int]]]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """kube-scheduler's own rules for one pod and one node, for the cases where it is not asked."""
 
 import math
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -92,10 +93,11 @@ def _holds(rule: Requirement, value: str | None) -> bool:
     values = rule.values or ()
     if rule.operator in ("Gt", "Lt"):
         try:
-            (bound,) = map(int, values)
-            return value is not None and (int(value) > bound if rule.operator == "Gt" else int(value) < bound)
+            (bound,) = map(_integer, values)
+            number = _integer(value or "")
         except ValueError:
             return False
+        return number > bound if rule.operator == "Gt" else number < bound
     results = {
         "In": value in values,
         "NotIn": value not in values,
@@ -103,6 +105,13 @@ def _holds(rule: Requirement, value: str | None) -> bool:
         "DoesNotExist": value is None,
     }
     return results.get(rule.operator, False)
+
+
+def _integer(text: str) -> int:
+    """As Go reads one: Python would also take 1_000, and any size."""
+    if not (re.fullmatch("[+-]?[0-9]+", text) and -(2**63) <= int(text) < 2**63):
+        raise ValueError(text)
+    return int(text)
 
 
 def tolerates(spec: PodSpec, taint: Taint) -> bool:

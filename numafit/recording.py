@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from numafit import cpuset, demand, policy, quantity
+from numafit import cpuset, demand, limits, policy, quantity
 from numafit.admission import (
     Admitted,
     Placement,
@@ -43,10 +43,12 @@ from numafit.node import (
     Zone,
     hugepages_resource,
 )
+from numafit.nrt import soundness
 from numafit.nrt.schema import ZONE_ID_LIMIT
 from numafit.podspec import PodSpec, Quantities
 
-_Count = Annotated[int, Meta(ge=0)]
+_Count = Annotated[int, Meta(ge=0, le=limits.QUANTITY)]
+_CpuId = Annotated[int, Meta(ge=0, lt=limits.CPUS)]
 _ZoneId = Annotated[int, Meta(ge=0, lt=ZONE_ID_LIMIT)]
 _MOST_OUTCOMES_COMPARED = 2000
 
@@ -55,7 +57,7 @@ class _Numa(Struct, frozen=True):
     id: _ZoneId
     memory: _Count
     socket: _Count = 0
-    cores: tuple[Annotated[tuple[_Count, ...], Meta(min_length=1)], ...] = ()
+    cores: tuple[Annotated[tuple[_CpuId, ...], Meta(min_length=1, max_length=limits.THREADS)], ...] = ()
     hugepages: dict[str, _Count] | None = None
     distances: dict[_ZoneId, _Count] | None = None
 
@@ -152,7 +154,12 @@ def initial_state(recording: Recording) -> NodeState:
         Resource(name, tuple(Device(d, tuple(sorted(set(devices[d]))), 1, 1) for d in sorted(devices)), True)
         for name, devices in sorted((node.devices or {}).items())
     )
-    return emptied(NodeState(settings, tuple(zones), layout, frozenset(), resources))
+    state = emptied(NodeState(settings, tuple(zones), layout, frozenset(), resources))
+    try:
+        soundness.check(state)
+    except ValueError as error:
+        raise InputError(f"{error} - at `$.node`") from error
+    return state
 
 
 def reserved_cpus(layout: CpuLayout, kubelet: Mapping[str, Any]) -> frozenset[int]:
@@ -237,9 +244,10 @@ def _demand(spec: PodSpec, place: str) -> Demand:
     if not spec.containers or not all(names) or len(set(names)) < len(names):
         raise InputError(f"a pod needs containers, each with a name of its own{place}")
     try:
-        return demand.of(spec)
+        demand.check_size(asked := demand.of(spec))
     except InputError as error:
         raise InputError(f"{error}{place}") from error
+    return asked
 
 
 def _judged(state: NodeState, pod: _Pod, asked: Demand) -> tuple[Verdict, Entry]:

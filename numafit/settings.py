@@ -17,11 +17,14 @@ import yaml
 from msgspec import inspect
 
 from numafit.errors import InputError
+from numafit.yaml_loader import Loader
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
+_MOST_FAULTS = 50
+_LONGEST_WORD = 300
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -29,9 +32,7 @@ def parse(data: bytes, kind: type[T], *, source: str) -> T:
     """Raises one InputError with a line per fault. A struct may add its own by raising ValueError."""
     reader = _Reader(source)
     try:
-        documents = [
-            node for node in yaml.compose_all(text_of(data, source), yaml.SafeLoader) if _given(node)
-        ]
+        documents = [node for node in yaml.compose_all(text_of(data, source), Loader) if _given(node)]
         if len(documents) > 1:
             reader.fault(documents[1], "", "a second document begins here; keep all settings in one")
         result: T = reader.read(documents[0], inspect.type_info(kind), "") if documents else kind()
@@ -76,7 +77,7 @@ def describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """Names the nearest of the known words or, if none is near, all of them."""
     plain = {re.sub("[-_]", "", name.lower()): name for name in known}
-    if near := difflib.get_close_matches(re.sub("[-_]", "", word.lower()), plain, n=1):
+    if near := difflib.get_close_matches(re.sub("[-_]", "", word[:_LONGEST_WORD].lower()), plain, n=1):
         return f"did you mean {plain[near[0]]!r}?"
     return "expected one of " + ", ".join(plain.values())
 
@@ -114,6 +115,8 @@ class _Reader:
     def fault(self, node: yaml.Node, path: str, problem: str) -> None:
         where = f"{self._source}:{node.start_mark.line + 1}: " + (f"{path}: " if path else "")
         self.faults.append(where + problem)
+        if len(self.faults) >= _MOST_FAULTS:
+            raise InputError("\n".join([*self.faults, f"{self._source}: the rest was not read"]))
 
     def read(self, node: yaml.Node, kind: inspect.Type, path: str) -> Any:
         if isinstance(kind, inspect.UnionType):

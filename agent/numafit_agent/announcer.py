@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from numafit.kube.client import ApiError, Client
 from numafit.kube.meta import Object
+from numafit.text import printable
 from numafit_agent.notices import Notice
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class Announcer:
             "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self._node},
             "type": "Warning" if notice.warning else "Normal",
             "reason": notice.reason,
-            "message": notice.message[:_LONGEST_MESSAGE],
+            "message": printable(notice.message)[:_LONGEST_MESSAGE],
             "source": {"component": "numafit-agent", "host": self._node},
             "firstTimestamp": now,
             "lastTimestamp": now,

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from numafit import address, settings
+from numafit import address, limits, settings
 from numafit.errors import InputError
 from numafit_deviceplugins.config import DEFAULT_POOLS, GpuConfig, PoolConfig, RdmaConfig, check_together
 
@@ -73,7 +73,8 @@ def load(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = limits.read(file, limits.CONFIG_BYTES)
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from error
     return settings.parse(data, Config, source=str(path))
@@ -81,4 +82,8 @@ def load(path: Path | None) -> Config:
 
 def node_name(config: Config) -> str:
     """The last resort is the kubelet's own default."""
-    return config.node_name or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    name = config.node_name or os.environ.get("NODE_NAME") or socket.gethostname().lower()
+    # It goes into API paths and field selectors.
+    if not _NODE_NAME.fullmatch(name):
+        raise InputError(f"{name!r} is not a Node's name; set nodeName or $NODE_NAME")
+    return name

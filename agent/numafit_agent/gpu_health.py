@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from numafit import limits
 from numafit.machine import Gpu, MigInstance
 from numafit_agent.hardware.survey import Event, Reading, Survey
 from numafit_deviceplugins.config import GpuConfig
@@ -61,6 +62,11 @@ def is_fatal(xid: int | None, config: GpuConfig) -> bool:
     return xid in config.fatal_xids or not (xid in APPLICATION_XIDS or xid in config.ignored_xids)
 
 
+def xid_label(xid: int) -> str:
+    """The driver hands over 64 bits, and a dying GPU may fill them with anything."""
+    return str(xid) if 0 <= xid <= limits.XID else "other"
+
+
 def after_event(health: Health, event: Event, config: GpuConfig, driver: int | None) -> Health:
     if not is_fatal(event.xid, config):
         return health
@@ -68,12 +74,14 @@ def after_event(health: Health, event: Event, config: GpuConfig, driver: int | N
         cause = Cause("ecc", "double-bit ECC error")
     else:
         meaning = _NEED_A_RESET.get(event.xid) or _MEANINGS.get(event.xid)
-        cause = Cause(f"xid_{event.xid}", f"Xid {event.xid}" + (f" ({meaning})" if meaning else ""))
+        cause = Cause(
+            f"xid_{xid_label(event.xid)}", f"Xid {event.xid}" + (f" ({meaning})" if meaning else "")
+        )
     needs_reset = event.xid is None or event.xid in _NEED_A_RESET
     place = event.gpu_instance, event.compute_instance
     new = Mark(event.address, cause, event.at, *place, needs_reset=needs_reset, driver=driver)
     # The first fault tends to be the cause of those that follow, so it keeps its place.
-    marks = {(m.address, m.cause, m.gpu_instance, m.compute_instance): m for m in (*health.marks, new)}
+    marks = {(m.address, m.cause.reason, m.gpu_instance, m.compute_instance): m for m in (*health.marks, new)}
     return replace(health, marks=tuple(marks.values()))
 
 

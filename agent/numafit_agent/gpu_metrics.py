@@ -24,7 +24,7 @@ class GpuMetrics(Collector):
             "numafit_gpu_xids", "Xid events, ignored ones too.", labels=["device", "xid"]
         )
         for (address, xid), count in self._gpus.xids.items():
-            xids.add_metric([address, str(xid)], count)
+            xids.add_metric([address, xid], count)
         watched = GaugeMetricFamily(
             "numafit_gpu_watched", "1 while a GPU answers and its events are heard.", labels=["device"]
         )

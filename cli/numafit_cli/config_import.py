@@ -1,12 +1,11 @@
 """`numafit config import`."""
 
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from numafit.errors import InputError
+from numafit_cli import files
 from numafit_cli.output import DocumentFormat, print_json, printable
 
 
@@ -31,7 +30,7 @@ def import_config(
 
     name = "stdin" if file == "-" else file
     try:
-        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        data = files.read(file)
         imported = convert.convert(data, name, peer.Flags(resource_prefix), only)
     except OSError as error:
         raise InputError(printable(f"{name}: cannot read it: {error.strerror}")) from error

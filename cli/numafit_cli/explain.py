@@ -13,6 +13,7 @@ import typer
 
 from numafit.errors import InputError
 from numafit_cli import output
+from numafit_cli.files import read as read_file
 from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
 from numafit_scheduler.settings import Settings, Strategy
 
@@ -110,7 +111,7 @@ def _read(name: str, namespace: str | None) -> list[Subject]:
     from numafit_scheduler.explain import manifests
 
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        data = read_file(name)
     except OSError as error:
         raise InputError(f"{name}: cannot be read: {error.strerror}") from error
     manifest = manifests.parse(data, "stdin" if name == "-" else name)

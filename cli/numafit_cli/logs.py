@@ -4,6 +4,8 @@ import datetime
 import json
 import logging
 
+from numafit.text import printable
+
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
 
 
@@ -22,10 +24,9 @@ class _Formatter(logging.Formatter):
             fields["traceback"] = self.formatException(record.exc_info)
         if self._as_json:
             return json.dumps(head | fields, default=str)
-        # Values are quoted, so that no text from a pod or a device can begin a line of its own.
-        return " ".join(
-            [*head.values(), *(f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())]
-        )
+        # No text from a pod or a device can begin a line or a field of its own.
+        pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())
+        return printable(" ".join([*head.values(), *pairs]))
 
 
 def configure(level: str, style: str) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numafit.errors import InputError, NumafitError
+from numafit.text import printable_lines
 from numafit_cli import logs, output
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def safe_messages() -> Iterator[None]:
     try:
         yield
     except NumafitError as error:
-        text = "\n".join(map(output.printable, str(error).split("\n")))
+        text = printable_lines(str(error))
         raise (InputError if isinstance(error, InputError) else NumafitError)(text) from error
 
 

@@ -2,11 +2,15 @@
 
 import enum
 import io
+import json
+import re
 import sys
 from typing import Annotated
 
 import msgspec
 import typer
+
+from numafit.text import printable as printable
 
 
 class Format(enum.StrEnum):
@@ -26,7 +30,8 @@ def print_json(value: object) -> None:
     """JSON is UTF-8 whatever the locale."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    sys.stdout.write(msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n")
+    text = msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
+    sys.stdout.write(re.sub("[^\n -~]", _escaped, text) + "\n")
 
 
 def print_document(value: object, style: DocumentFormat) -> None:
@@ -37,6 +42,6 @@ def print_document(value: object, style: DocumentFormat) -> None:
         sys.stdout.write(msgspec.yaml.encode(value).decode())
 
 
-def printable(text: str) -> str:
-    """Text from hardware or a cluster, with whatever a terminal would act on spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _escaped(match: re.Match[str]) -> str:
+    """JSON itself escapes only the ASCII controls, and terminals act on others too."""
+    return match[0] if match[0].isprintable() else json.dumps(match[0])[1:-1]

@@ -8,6 +8,7 @@ import typer
 
 from numafit import cpuset
 from numafit.errors import InputError
+from numafit_cli import files
 from numafit_cli.output import Format, FormatOption, print_json, printable
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def command(
     from numafit import recording
 
     try:
-        results = list(recording.replay(recording.decode(file.read_bytes())))
+        results = list(recording.replay(recording.decode(files.read(str(file)))))
     except OSError as error:
         raise InputError(printable(f"{file}: {error.strerror}")) from error
     except InputError as error:

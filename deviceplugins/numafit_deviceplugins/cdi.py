@@ -113,7 +113,7 @@ def _edits(
 
 
 def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall("[0-9]+", version)]
+    return [int(number) for number in re.findall("[0-9]{1,9}", version)]
 
 
 def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

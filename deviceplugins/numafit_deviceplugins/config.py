@@ -9,13 +9,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from numafit import limits as bounds
 from numafit_deviceplugins import selector
 from numafit_deviceplugins.selector import Selector, Traits
 
 # A RoCE port's GID table can be as small as 128 entries, of which each pod's interface takes two.
 DEFAULT_SLOTS = 63
 DEFAULT_TIME_SLICES = 4
-MOST_SLOTS = 10_000
+MOST_SLOTS = bounds.SLOTS
 # The kernel reads this number as `max`.
 UNLIMITED = 2**31 - 1
 
@@ -187,6 +188,8 @@ def cannot_share(first: PoolConfig, second: PoolConfig) -> bool:
 
 def check_together(pools: Sequence[PoolConfig]) -> None:
     """Raises ValueError if two pools clash on any machine. Other clashes show only with the devices."""
+    bounds.check(len(pools), bounds.POOLS, "pools")
+    bounds.check(sum(len(pool.select) for pool in pools), bounds.SELECTORS, "selectors under `select`")
     names = [name for pool in pools for name in (pool.resource, pool.join) if name]
     for pattern in [mig_resource(pool, "*") for pool in pools if pool.mig == "mixed"]:
         alike = [name for name in names if fnmatch.fnmatchcase(name, pattern)]

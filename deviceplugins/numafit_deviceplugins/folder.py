@@ -29,6 +29,9 @@ class Folder:
 
     def hold(self, files: Mapping[str, bytes], *, unless_there: Container[str] = ()) -> None:
         """Makes these all of our files, leaving any in `unless_there` as it is. Raises FolderError."""
+        for name in files:
+            if "/" in name or not name.isprintable():
+                raise FolderError(f"{name!r} is not a name for a file in {self._path}")
         try:
             present = set(filter(self._is_ours, os.listdir(self._path))) if self._path.exists() else set()
             for name in present - files.keys():

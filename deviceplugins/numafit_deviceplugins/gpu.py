@@ -11,6 +11,9 @@ from numafit_deviceplugins.config import PoolConfig, mig_resource
 from numafit_deviceplugins.pool import Conditions, Member, Pool, slot_ids
 from numafit_deviceplugins.selector import Traits
 
+_UUID = re.compile(r"(GPU|MIG)-[0-9A-Za-z/-]{1,92}")
+_CAPABILITY_FILE = re.compile(r"/dev/nvidia-caps/nvidia-cap[0-9]+")
+
 
 def traits(machine: Machine) -> dict[str, Traits]:
     """By PCI address. An index is a GPU's rank by address, as in `nvidia-smi`."""
@@ -75,6 +78,11 @@ def build(
 def _obstacle(gpu: Gpu, config: PoolConfig) -> str | None:
     if gpu.uuid is None or gpu.minor is None:
         return f"the NVIDIA driver does not report it (driver: {gpu.pci.driver or 'none'})"
+    # These go into NVIDIA_VISIBLE_DEVICES, where `all` or a comma would grant more.
+    if not all(map(_UUID.fullmatch, (gpu.uuid, *(each.uuid for each in gpu.mig_instances)))):
+        return "the NVIDIA driver reports a malformed UUID for it"
+    if not all(_CAPABILITY_FILE.fullmatch(file) for each in gpu.mig_instances for file in each.files):
+        return "its capability files are not the driver's, under /dev/nvidia-caps"
     if not gpu.mig_enabled:
         return None
     if config.mig == "none":

@@ -9,6 +9,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from msgspec import Struct
 
+from numafit import limits, nesting
 from numafit_proto import deviceplugin_pb2 as pb
 
 FILE = "kubelet_internal_checkpoint"
@@ -83,7 +84,8 @@ class Ledger:
                 status = os.fstat(file.fileno())
                 version = status.st_ino, status.st_mtime_ns, status.st_size
                 if version != self._records.version:
-                    self._records = Records(_DECODER.decode(file.read()).Data.PodDeviceEntries or (), version)
+                    stored = nesting.decoded(_DECODER.decode, limits.read(file, limits.STATE_BYTES))
+                    self._records = Records(stored.Data.PodDeviceEntries or (), version)
         except OSError as error:
             return Records(problem=f"cannot read {self._path}: {error.strerror}")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -1,7 +1,9 @@
 """Pools of RDMA devices."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from numafit import limits
 from numafit.machine import Machine, PciFunction, RdmaDevice
 from numafit_deviceplugins import selector
 from numafit_deviceplugins.config import PoolConfig
@@ -10,6 +12,8 @@ from numafit_deviceplugins.selector import Traits
 
 # The kubelet takes a pool's whole list of slots in one message of at most 4 MiB.
 MOST_SLOTS_IN_A_POOL = 80_000
+_NAME = re.compile(r"[^ ,/]+")
+_FILE = re.compile(r"/dev/infiniband/(uverbs|umad)[0-9]+")
 UP = ("ACTIVE", "ACTIVE_DEFER")
 
 # The second is what the InfiniBand SR-IOV CNI plugin leaves behind.
@@ -64,6 +68,9 @@ def build(
         if device.uverbs is None:
             skipped.append((device.name, "it has no verbs device; is the ib_uverbs module loaded?"))
             continue
+        if obstacle := _unfit_for_a_grant(device, (device.uverbs, *device.umad)):
+            skipped.append((device.name, obstacle))
+            continue
         name = names[device.name]
         member = Member(
             name=name,
@@ -87,6 +94,16 @@ def build(
         skipped=tuple(skipped),
         limited=limited and config.can_be_limited,
     )
+
+
+def _unfit_for_a_grant(device: RdmaDevice, files: Iterable[str]) -> str | None:
+    """The kernel takes nearly any name, and some devices are known only from our state file."""
+    name = device.name
+    if not (name.isprintable() and _NAME.fullmatch(name) and len(name.encode()) <= limits.RDMA_NAME_BYTES):
+        return "its name cannot stand in a list such as NCCL_IB_HCA; rename it with `rdma dev set`"
+    if not all(map(_FILE.fullmatch, files)):
+        return "its device files are not the kernel's, under /dev/infiniband"
+    return None
 
 
 def link_faults(machine: Machine) -> dict[str, str]:

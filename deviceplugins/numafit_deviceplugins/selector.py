@@ -105,8 +105,10 @@ def _mismatches(selector: Selector, device: Traits, if_unknown: str | None) -> I
 def _takes(name: str, wanted: str, value: str, device: Traits) -> bool:
     if name not in RANGED:
         return fnmatch.fnmatchcase(value, wanted)
-    pattern, indexes = _split_parent(wanted)
-    return fnmatch.fnmatchcase(value, pattern) and (indexes is None or device.vf_index in indexes)
+    (pattern, spans), index = _split_parent(wanted), device.vf_index
+    return fnmatch.fnmatchcase(value, pattern) and (
+        spans is None or (index is not None and any(index in span for span in spans))
+    )
 
 
 def describe(selector: Selector) -> str:
@@ -144,18 +146,22 @@ def _may_share(name: str, a: Sequence[str], b: Sequence[str]) -> bool:
     if name not in RANGED:
         return not set(a).isdisjoint(b)
     return any(
-        left == right and (ours is None or theirs is None or ours & theirs)
+        left == right and (ours is None or theirs is None or _meet(ours, theirs))
         for left, ours in map(_split_parent, a)
         for right, theirs in map(_split_parent, b)
     )
 
 
-def _split_parent(text: str) -> tuple[str, frozenset[int] | None]:
+def _meet(ours: Sequence[range], theirs: Sequence[range]) -> bool:
+    return any(a.start < b.stop and b.start < a.stop for a in ours for b in theirs)
+
+
+def _split_parent(text: str) -> tuple[str, list[range] | None]:
     pattern, mark, ranges = text.partition("#")
     spans = [[int(end) for end in span.split("-")] for span in ranges.split(",")] if mark else []
     if any(span[0] > span[-1] for span in spans):
         raise ValueError(f"{text!r} has a range that runs backwards")
-    return pattern, frozenset(n for span in spans for n in range(span[0], span[-1] + 1)) if mark else None
+    return pattern, [range(span[0], span[-1] + 1) for span in spans] if mark else None
 
 
 def _tidy_id(text: str) -> str:

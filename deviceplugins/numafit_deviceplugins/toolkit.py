@@ -10,6 +10,8 @@ import msgspec
 import yaml
 from msgspec import Struct
 
+from numafit import limits, yaml_loader
+
 log = logging.getLogger(__name__)
 
 _KIND = "nvidia.com/gpu"
@@ -86,12 +88,14 @@ class Reader:
 
 
 def _parse(path: Path) -> list[ToolkitDevice]:
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        content = limits.read(file, limits.STATE_BYTES)
     if _KIND.encode() not in content:
         return []
     try:
-        spec = msgspec.convert(yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), _Spec)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # By way of JSON, since its edits are copied into specs of our own.
+        spec = msgspec.json.decode(msgspec.json.encode(yaml_loader.load_quickly(content)), type=_Spec)
+    except (yaml.YAMLError, ValueError, OverflowError, TypeError, RecursionError) as error:
         log.warning("a CDI spec is unreadable", extra={"file": str(path), "reason": str(error)})
         return []
     common = spec.container_edits or {}

@@ -1,7 +1,7 @@
 """The static CPU manager: its hints, and what it gives a container."""
 
 from numafit.admission import cpu_picker, wording
-from numafit.admission.cpu_shares import DistributionError
+from numafit.admission.cpu_shares import DistributionError, TooManySplitsError
 from numafit.admission.cpu_topology import Cpus, CpuTopology
 from numafit.admission.hints import Hints, Need
 from numafit.admission.masks import Search
@@ -63,5 +63,9 @@ def allocate(
         if wanted > len(pool | inside):
             return wording.too_little(CPU, wanted, len(pool))
         return inside | cpu_picker.pick(topology, rules, pool - inside, wanted - len(inside))
+    except TooManySplitsError:
+        return wording.undecided(
+            CPU, f"{CPU}: the kubelet can split {wanted} over these zones in too many ways"
+        )
     except DistributionError as error:
         return wording.undistributable(wanted, hangs=error.hangs)

@@ -1,11 +1,14 @@
 """How `distribute-cpus-across-numa` splits a request over zones, the kubelet's slips included."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
 
 Members = tuple[int, ...]
+
+# Eight zones, the kubelet's default limit, have 6,561 in all.
+_MOST_SUBSETS = 50_000
 
 
 class DistributionError(Exception):
@@ -16,13 +19,18 @@ class DistributionError(Exception):
         self.hangs = hangs
 
 
+class TooManySplitsError(DistributionError):
+    """The search was given up. Its cost triples with each further zone."""
+
+
 @lru_cache(maxsize=1024)
 def plan(
     free: tuple[int, ...], count: int, group: int, fewest_zones: int
 ) -> tuple[tuple[int, int], ...] | None:
     """Each take in order, as an index into `free` and a number of CPUs. None if no even split exists."""
+    budget = iter(range(_MOST_SUBSETS))
     for width in range(fewest_zones, min(count // group, len(free)) + 1):
-        split = _Split(free, count, group, width)
+        split = _Split(free, count, group, width, budget)
         if chosen := split.most_balanced():
             return split.takes(*chosen)
     return None
@@ -42,12 +50,21 @@ def _rounded(value: float) -> float:
 
 
 class _Split:
-    def __init__(self, free: Sequence[int], count: int, group: int, width: int) -> None:
+    def __init__(
+        self, free: Sequence[int], count: int, group: int, width: int, budget: Iterator[int]
+    ) -> None:
+        self._budget = budget
         self._free, self._count, self._group, self._width = free, count, group, width
         self._share = count // width // group * group
         self._remainder = count - self._share * width
         self._left = sum(free) - count
         self._mean = _rounded(self._left / len(free))
+
+    def _subsets(self, zones: Sequence[int], size: int) -> Iterator[Members]:
+        for members in combinations(zones, size):
+            if next(self._budget, None) is None:
+                raise TooManySplitsError(hangs=False)
+            yield members
 
     def _deviation(self, squares: int) -> float:
         """Of the CPUs left per zone, given the sum of their squares."""
@@ -59,7 +76,7 @@ class _Split:
         free, group, share = self._free, self._group, self._share
         all_squares = sum(cpus * cpus for cpus in free)
         least, best, best_extra = math.inf, Members(), Members()
-        for members in combinations(range(len(free)), self._width):
+        for members in self._subsets(range(len(free)), self._width):
             if _overwrites(members, best):
                 best = members
             if least == 0:
@@ -92,7 +109,7 @@ class _Split:
         able = [zone for zone, cpus in left.items() if cpus >= self._group]
         least, best = math.inf, Members()
         for size in range(len(able), 0, -1):
-            for members in combinations(able, size):
+            for members in self._subsets(able, size):
                 if _overwrites(members, best):
                     best = members
                 if sum(left[zone] for zone in members) >= self._remainder:

@@ -51,7 +51,9 @@ class CpuTopology:
             return core.l3
 
         self.l3s = _grouped(cores, l3_of)
-        self.l3_cores = {l3: [frozenset(c.cpus) for c in cores if l3_of(c) == l3] for l3 in self.l3s}
+        self.l3_cores: dict[int, list[Cpus]] = {l3: [] for l3 in self.l3s}
+        for core in cores:
+            self.l3_cores[l3_of(core)].append(frozenset(core.cpus))
 
 
 def _grouped(cores: Iterable[Core], key: Callable[[Core], int]) -> dict[int, Cpus]:

@@ -100,23 +100,28 @@ def draws(resource: Resource, offered: Slots, count: int, *, by_locality: bool) 
             kinds.setdefault(device.numa if by_locality and device.slots == 1 else device.name, []).append(
                 device
             )
-    slots = [
-        [d.name for d in devices for _ in range(min(offered[d.name], count))] for devices in kinds.values()
-    ]
-    for names in _draws(slots, count):
-        yield {name: names.count(name) for name in dict.fromkeys(names)}
+    # By numbers, not slot by slot: some plugins offer a slot for each byte or MiB of a device.
+    members = [[(d.name, min(offered[d.name], count)) for d in devices] for devices in kinds.values()]
+    for takes in _draws([sum(slots for _, slots in each) for each in members], 0, count):
+        drawn = {}
+        for index, left in takes:
+            for name, slots in members[index]:
+                if taken := min(slots, left):
+                    drawn[name], left = taken, left - taken
+        yield drawn
 
 
-def _draws(kinds: Sequence[list[str]], count: int) -> Iterator[list[str]]:
+def _draws(sizes: Sequence[int], first: int, count: int) -> Iterator[list[tuple[int, int]]]:
+    """Positions from `first` on, each with the number taken there."""
     if not count:
         yield []
         return
-    later = sum(map(len, kinds))
-    for index, slots in enumerate(kinds):
-        later -= len(slots)
-        for taken in range(min(count, len(slots)), max(count - later, 1) - 1, -1):
-            for rest in _draws(kinds[index + 1 :], count - taken):
-                yield slots[:taken] + rest
+    later = sum(sizes[first:])
+    for index in range(first, len(sizes)):
+        later -= sizes[index]
+        for taken in range(min(count, sizes[index]), max(count - later, 1) - 1, -1):
+            for rest in _draws(sizes, index + 1, count - taken):
+                yield [(index, taken), *rest]
 
 
 def give(stock: Stock, slots: Slots, *, plain_init: bool) -> Stock:

@@ -15,6 +15,7 @@ from numafit.node import NodeState
 
 # Far more than any pod but a contrived one has, and few enough not to stall a scheduler.
 _MOST_COURSES = 5000
+_MOST_CONTAINERS_FOLLOWED = 20_000
 
 
 class _Detail(enum.Enum):
@@ -28,10 +29,12 @@ class _Detail(enum.Enum):
 
 def admit(state: NodeState, demand: Demand) -> Verdict:
     """What the node's kubelet does with the pod. It is Admitted only if every course admits it."""
+    if demand.unjudged:
+        return wording.undecided("", demand.unjudged)
     walk = _Walk(state, demand, _Detail.VERDICT)
     verdict = walk.follow(walk.start, 0)
     while walk.forks and not isinstance(verdict, Refused):
-        if walk.courses > _MOST_COURSES:
+        if walk.is_spent:
             verdict = wording.too_many_courses(walk.drawn)
         elif isinstance(other := walk.follow_next(), Refused):
             verdict = other
@@ -74,6 +77,7 @@ class _Walk:
 
     __slots__ = (
         "_detail",
+        "_followed",
         "_requests",
         "_seen",
         "apart",
@@ -93,11 +97,15 @@ class _Walk:
         self.start = Attempt(state, node_rules)
         self.forks: list[tuple[Attempt, Placement, Iterator[Mapping[str, Slots]]]] = []
         self.forked = False
-        self.courses = 0
+        self.courses = self._followed = 0
         self.drawn = ""
         """A resource whose slots were drawn at random."""
         self.doubled: set[str] = set()
         self.apart: int | None = None
+
+    @property
+    def is_spent(self) -> bool:
+        return self.courses > _MOST_COURSES or self._followed > _MOST_CONTAINERS_FOLLOWED
 
     def unmodelled(self) -> tuple[str, ...]:
         start = self.start
@@ -114,8 +122,10 @@ class _Walk:
         if pod_scope and index == 0 and (refused := attempt.align(self._requests.pod)):
             return refused
         for position in range(index, len(containers)):
-            if self.forked and self._is_repeat(attempt, position):
-                return None
+            if self.forked:
+                self._followed += 1
+                if self._is_repeat(attempt, position):
+                    return None
             request = containers[position]
             pinned = (None if pod_scope else attempt.align(request)) or attempt.pin(request)
             if isinstance(pinned, Refused):
@@ -134,7 +144,7 @@ class _Walk:
             attempt, index = origin.fork(), len(origin.placements)
             attempt.give(self._requests.containers[index], pinned, devices)
             verdict = self.follow(attempt, index + 1)
-            if verdict is not None or (self._detail is _Detail.VERDICT and self.courses > _MOST_COURSES):
+            if verdict is not None or (self._detail is _Detail.VERDICT and self.is_spent):
                 return verdict
         return None
 
@@ -142,7 +152,7 @@ class _Walk:
         """Whether every course ends as this one did, the walk having just come to its first refusal."""
         if self.courses:
             return False
-        while self.forks and self.courses <= _MOST_COURSES:
+        while self.forks and not self.is_spent:
             other = self.follow_next()
             if isinstance(other, Admitted) or (other and other.reason != refusal.reason):
                 return False

@@ -31,6 +31,7 @@ class Requests(Struct, frozen=True):
 def of(demand: Demand, rules: Rules) -> Requests:
     pinned = demand.guaranteed and not demand.pod_level
     cpus, memory = pinned and rules.pins_cpus, pinned and rules.pins_memory
+    last_asked = {name: index for index, each in enumerate(demand.containers) for name, _ in each.devices}
     containers = tuple(
         Request(
             cpus=container.whole_cpus if cpus else 0,
@@ -38,9 +39,7 @@ def of(demand: Demand, rules: Rules) -> Requests:
             devices=container.devices,
             fractional_memory=container.fractional_memory if memory else None,
             plain_init=container.kind == "init",
-            asked_again=frozenset(
-                name for later in demand.containers[index + 1 :] for name, _ in later.devices
-            ),
+            asked_again=frozenset(name for name, last in last_asked.items() if last > index),
         )
         for index, container in enumerate(demand.containers)
     )

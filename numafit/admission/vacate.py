@@ -33,6 +33,18 @@ def _freed(resource: Resource, slots: dict[str, int]) -> Resource:
     return replace(resource, devices=tuple(devices))
 
 
+def filled(state: NodeState) -> NodeState:
+    """The node with nothing free, for while a pod may have taken anything."""
+    return replace(
+        state,
+        zones=tuple(replace(z, memory=tuple(replace(m, free=0) for m in z.memory)) for z in state.zones),
+        free_cpus=frozenset(),
+        resources=tuple(
+            replace(r, devices=tuple(replace(d, free=0) for d in r.devices)) for r in state.resources
+        ),
+    )
+
+
 def emptied(state: NodeState) -> NodeState:
     """The node with no pods. Unhealthy devices stay unhealthy."""
     return replace(

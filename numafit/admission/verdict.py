@@ -66,6 +66,8 @@ class Refused(Struct, frozen=True):
     """Other pods' CPUs that the kubelet pinned again for this one, and so takes for free afterwards."""
     hangs: bool = False
     """The kubelet would give no reason, but loop for ever and admit no other pod."""
+    undecided: bool = False
+    """The model gave up. The kubelet may well admit the pod, and give it anything."""
 
     def describe(self, container_names: Sequence[str]) -> str:
         if self.container is None or len(container_names) == 1:

@@ -89,7 +89,11 @@ def too_many_courses(resource: str) -> Refused:
     problem = (
         f"{resource}: the kubelet can deal it to these containers in too many ways to rule out a refusal"
     )
-    return Refused(UNEXPECTED_ERROR, resource, problem, exact=False)
+    return undecided(resource, problem)
+
+
+def undecided(resource: str, problem: str) -> Refused:
+    return Refused(UNEXPECTED_ERROR, resource, problem, exact=False, undecided=True)
 
 
 def no_memory(hints: Hints, zones: Sequence[Zone], mask: int, width: int | None) -> Refused:

@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 import msgspec
 
+from numafit import nesting
 from numafit.errors import NumafitError
 
 T = TypeVar("T")
@@ -91,6 +92,9 @@ class Client:
         timeout: aiohttp.ClientTimeout = _REQUEST_TIMEOUT,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response. Any failure, also while its body is read, is an ApiError."""
+        # Quoting leaves these as they are, and they would lead to another object.
+        if not {".", ".."}.isdisjoint(path.split("/")):
+            raise ApiError(f"{method} {path}: no object can have the name . or ..", 400)
         configuration, tls = await self._load()
         try:
             async with self._session.request(
@@ -178,8 +182,8 @@ def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 def _decode(body: bytes, kind: type[T], path: str) -> T:
     try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.DecodeError as error:
+        return nesting.decoded(lambda data: msgspec.json.decode(data, type=kind), body)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"{path} gave an unreadable answer: {error}") from error
 
 

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from numafit import address
 from numafit.errors import NumafitError
+from numafit.text import printable
 
 
 def application(
@@ -22,7 +23,7 @@ def application(
         return web.Response(text="ok\n")
 
     async def readyz(request: web.Request) -> web.Response:
-        text = "".join(f"{problem}\n" for problem in problems())
+        text = "".join(f"{printable(problem)}\n" for problem in problems())
         return web.Response(text=text or "ok\n", status=503 if text else 200)
 
     async def metrics(request: web.Request) -> web.Response:

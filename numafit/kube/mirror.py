@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import aiohttp
 import msgspec
 
+from numafit import nesting
 from numafit.errors import InputError
 from numafit.kube.client import ApiError, Client, Status
 from numafit.kube.meta import Metadata, Object
@@ -44,6 +45,9 @@ class _Page(msgspec.Struct):
 class _Event(msgspec.Struct):
     type: str
     object: msgspec.Raw
+
+
+_EVENT, _OBJECT = msgspec.json.Decoder(_Event), msgspec.json.Decoder(Object)
 
 
 def whole(kind: type[Stored]) -> Decoder[Stored]:
@@ -198,11 +202,11 @@ class Mirror(Generic[T]):
         timeout = aiohttp.ClientTimeout(total=seconds + 30, sock_connect=5)
         async with self._client.open("GET", self._path, params=params, timeout=timeout) as response:
             async for line in _lines(response.content):
-                event = msgspec.json.decode(line, type=_Event)
+                event = nesting.decoded(_EVENT.decode, line)
                 if event.type == "ERROR":
                     status = msgspec.json.decode(event.object, type=Status)
                     raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code or 500)
-                metadata = msgspec.json.decode(event.object, type=Object).metadata
+                metadata = nesting.decoded(_OBJECT.decode, event.object).metadata
                 self._version = metadata.resource_version
                 if event.type == "DELETED":
                     self._set((metadata.namespace, metadata.name), None)
@@ -212,10 +216,10 @@ class Mirror(Generic[T]):
     def _store(self, raw: msgspec.Raw) -> Key:
         new: T | None
         try:
-            metadata, new = self._decode(raw)
+            metadata, new = nesting.decoded(self._decode, raw)
         except (msgspec.ValidationError, InputError) as error:
             # One odd object must not stop the others from being followed.
-            new, metadata = None, msgspec.json.decode(raw, type=Object).metadata
+            new, metadata = None, nesting.decoded(_OBJECT.decode, raw).metadata
             log.warning(
                 "object ignored", extra={"path": self._path, "object": metadata.name, "reason": str(error)}
             )

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from numafit import cpuset
+from numafit import cpuset, limits
 from numafit.node import Core, CpuLayout, Device, Holding, MemoryBlock, NodeState, Resource
 from numafit.policy import Policy
 from numafit.wiring import Place, Wiring
@@ -46,7 +46,7 @@ class _Cores(Struct, array_like=True):
     numa: int
     socket: int
     l3: int | None
-    threads: list[str]
+    threads: Annotated[list[str], Meta(max_length=limits.THREADS)]
 
 
 class MemoryGroup(Struct, array_like=True):
@@ -73,7 +73,7 @@ class _Wiring(Struct, omit_defaults=True, rename="camel"):
     places: dict[str, Place]
     nvlinks: list[tuple[str, str, int]] = []
     pack: bool = False
-    per_gpu: Annotated[int, Meta(ge=1)] = 1
+    per_gpu: Annotated[int, Meta(ge=1, le=64)] = 1
 
 
 class _Block(Struct, array_like=True):
@@ -159,8 +159,10 @@ def _encode_holding(holding: Holding) -> _Holding:
 def _load(name: str, text: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ValueError(f"{name}: {error}") from error
+    except RecursionError as error:
+        raise ValueError(f"{name}: nested too deeply") from error
 
 
 # Machines of one kind publish the same text, and so come to share one value.
@@ -180,11 +182,14 @@ def decode_policy(topology: str, scope: str, text: str) -> Policy:
 
 @lru_cache(maxsize=256)
 def decode_layout(cores_text: str, reserved_text: str) -> CpuLayout:
-    cores = (
-        Core(cpus, run.numa, run.socket, run.l3)
-        for run in _load(CORES, cores_text, list[_Cores])
-        for cpus in zip(*(sorted(cpuset.parse(thread)) for thread in run.threads), strict=True)
-    )
+    cores: list[Core] = []
+    count = 0
+    for run in _load(CORES, cores_text, list[_Cores]):
+        threads = [sorted(cpuset.parse(thread)) for thread in run.threads]
+        limits.check(count := count + sum(map(len, threads)), limits.CPUS, "CPUs")
+        if len(set(map(len, threads))) > 1:
+            raise ValueError(f"{CORES}: the lists of a core's threads differ in length")
+        cores += [Core(cpus, run.numa, run.socket, run.l3) for cpus in zip(*threads, strict=True)]
     return CpuLayout(tuple(sorted(cores, key=lambda core: core.cpus)), cpuset.parse(reserved_text))
 
 
@@ -209,7 +214,10 @@ def _decode_wirings(text: str) -> Mapping[str, Wiring]:
     wirings = {}
     for resource, stored in _load(WIRING, text, dict[str, _Wiring]).items():
         names, places = tuple(stored.places), tuple(stored.places.values())
-        links = tuple((names.index(a), names.index(b), count) for a, b, count in stored.nvlinks)
+        position = {name: at for at, name in enumerate(names)}
+        if not all(a in position and b in position for a, b, _ in stored.nvlinks):
+            raise ValueError(f"{WIRING}: an NVLink ends at a device that is not listed")
+        links = tuple((position[a], position[b], count) for a, b, count in stored.nvlinks)
         wirings[resource] = Wiring(stored.role, names, places, links, stored.pack, stored.per_gpu)
     return wirings
 
@@ -219,7 +227,13 @@ def _decode_devices(devices: Iterable[_Device]) -> tuple[Device, ...]:
 
 
 def decode_pods(text: str) -> dict[str, Holding]:
-    return {uid: _decode_holding(stored) for uid, stored in _load(PODS, text, dict[str, _Holding]).items()}
+    pods, cpus = {}, 0
+    for uid, stored in _load(PODS, text, dict[str, _Holding]).items():
+        pods[uid] = holding = _decode_holding(stored)
+        # Twice, since the kubelet can pin a CPU for two pods.
+        if (cpus := cpus + len(holding.cpus)) > 2 * limits.CPUS:
+            raise ValueError(f"{PODS}: the pods hold more CPUs than a node can have")
+    return pods
 
 
 def _decode_holding(stored: _Holding) -> Holding:

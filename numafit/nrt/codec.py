@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from numafit import cpuset, quantity
+from numafit import cpuset, limits, quantity
 from numafit.errors import InputError
 from numafit.node import CPU, Memory, NodeState, Zone, is_memory
-from numafit.nrt import attributes, fingerprint, schema
+from numafit.nrt import attributes, fingerprint, schema, soundness
 from numafit.policy import Policy
+from numafit.text import quoted
 
 LEGACY_POLICIES = {
     "single-numa-node": "SingleNUMANode",
@@ -85,11 +86,13 @@ def decode(topology: schema.Topology) -> NodeState:
     """The state that a numafit agent published. Raises InputError for any other object."""
     values = topology.attribute_map()
     if (version := values.get(attributes.VERSION)) != attributes.CURRENT_VERSION:
+        found = None if version is None else quoted(version)
         raise InputError(
-            f"{attributes.VERSION} is {version!r}; this release reads {attributes.CURRENT_VERSION!r}"
+            f"{attributes.VERSION} is {found}; this release reads {attributes.CURRENT_VERSION!r}"
         )
     try:
-        return NodeState(
+        limits.check(max(map(len, values.values())), limits.ATTRIBUTE_BYTES, "bytes in an attribute")
+        state = NodeState(
             policy=attributes.decode_policy(
                 values[schema.POLICY], values[schema.SCOPE], values[attributes.POLICY]
             ),
@@ -102,16 +105,19 @@ def decode(topology: schema.Topology) -> NodeState:
             pods=attributes.decode_pods(values[attributes.PODS]),
             gaps=attributes.decode_gaps(values[attributes.GAPS]),
         )
+        soundness.check(state)
     except KeyError as error:
         raise InputError(f"the attribute {error} is missing") from error
     except ValueError as error:
         raise InputError(str(error)) from error
+    return state
 
 
 def decode_zones(topology: schema.Topology, groups: Mapping[int, attributes.MemoryGroup]) -> tuple[Zone, ...]:
     zones = []
     for zone in topology.zones:
         if zone.type == schema.NUMA_ZONE_TYPE:
+            limits.check(len(zones) + 1, schema.ZONE_ID_LIMIT, "zones")
             number = zone_id(zone.name)
             group = groups.get(number) or attributes.MemoryGroup(0, ())
             distances = tuple(sorted((zone_id(cost.name), cost.value) for cost in zone.costs))
@@ -128,6 +134,7 @@ def decode_zones(topology: schema.Topology, groups: Mapping[int, attributes.Memo
 
 def zone_id(name: str) -> int:
     digits = name.removeprefix(schema.NUMA_ZONE_PREFIX)
-    if digits == name or not digits.isdecimal() or int(digits) >= schema.ZONE_ID_LIMIT:
-        raise ValueError(f"the zone name {name!r} is not node-0 to node-{schema.ZONE_ID_LIMIT - 1}")
+    is_number = digits != name and digits.isascii() and digits.isdecimal() and len(digits) < 10
+    if not is_number or int(digits) >= schema.ZONE_ID_LIMIT:
+        raise ValueError(f"the zone name {quoted(name)} is not node-0 to node-{schema.ZONE_ID_LIMIT - 1}")
     return int(digits)

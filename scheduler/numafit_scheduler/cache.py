@@ -8,7 +8,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from numafit.admission import Admitted
 from numafit.admission.verdict import KUBELET_REASONS
 from numafit.demand import Demand
 from numafit.eligibility import NodeFacts, Taint
@@ -252,11 +251,7 @@ class Cache:
             )
         steps = [self._index.likeness(shown.state)] if shown and not book.dead else []
         for claim in (*book.in_flight.values(), *book.reserved.values()) if steps else ():
-            verdict = self._index.admit(steps[-1], claim.demand)
-            # A pod that the kubelet is going to refuse takes nothing.
-            steps.append(
-                self._index.likeness(verdict.next_state) if isinstance(verdict, Admitted) else steps[-1]
-            )
+            steps.append(self._index.after(steps[-1], claim.demand))
         book.steps = steps
         self._index.put(name, steps[-1] if steps else None, frozenset(book.barred))
         if (

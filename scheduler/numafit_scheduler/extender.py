@@ -112,6 +112,7 @@ class Extender:
         demand, cache = record.demand, self.cache
         if not demand.may_need_alignment:
             return Filtered(names)
+        demands.check_size(demand)
         demands.check_wishes(pod.wishes)
         strategy = self._settings.strategy_for(pod.metadata.annotations)
         offered = set(names)

@@ -5,6 +5,7 @@ are alike. A node's change costs each shape one new estimate, when that shape is
 """
 
 import bisect
+import logging
 from collections import Counter, OrderedDict
 from collections.abc import Container, Iterable, Iterator
 from functools import lru_cache
@@ -12,11 +13,13 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from numafit.admission import Admitted, Refused, Verdict, admit
+from numafit.admission import Admitted, Refused, Verdict, admit, filled, wording
 from numafit.demand import Demand
 from numafit.node import NodeState
 from numafit_scheduler import closeness, room, scoring
 from numafit_scheduler.settings import Strategy
+
+log = logging.getLogger(__name__)
 
 # Memory stays bounded whatever shapes come: a ranking takes about 130 bytes a node, and a verdict 2 KiB.
 _RANKINGS_KEPT = 128
@@ -127,8 +130,15 @@ class Index:
         if verdict is None:
             if len(likeness.verdicts) >= _VERDICTS_KEPT:
                 del likeness.verdicts[next(iter(likeness.verdicts))]
-            verdict = likeness.verdicts[demand] = admit(likeness.state, demand)
+            verdict = likeness.verdicts[demand] = contained(likeness.state, demand)
         return verdict
+
+    def after(self, likeness: Likeness, demand: Demand) -> Likeness:
+        """The node once its kubelet has seen the pod. One that it is going to refuse takes nothing."""
+        verdict = self.admit(likeness, demand)
+        if isinstance(verdict, Admitted):
+            return self.likeness(verdict.next_state)
+        return self.likeness(filled(likeness.state)) if verdict.undecided else likeness
 
     def judge(self, name: str, demand: Demand) -> Verdict:
         """Our verdict, which is stricter than the kubelet's."""
@@ -232,6 +242,16 @@ class Index:
         self.lookups["rank", "miss"] += misses
         self.lookups["rank", "hit"] += len(self.nodes) - misses
         return ranking
+
+
+def contained(state: NodeState, demand: Demand) -> Verdict:
+    """`admit`, which then raises nothing."""
+    try:
+        return admit(state, demand)
+    # A fault that one node or pod brings out must not cost the others their scheduler.
+    except Exception as error:
+        log.exception("the model failed")
+        return wording.undecided("", f"the model of the kubelet failed with {type(error).__name__}")
 
 
 def strictly(verdict: Verdict, demand: Demand) -> Verdict:

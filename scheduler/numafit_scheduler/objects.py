@@ -2,7 +2,9 @@
 
 import sys
 
+import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from numafit import demand as demands
 from numafit import eligibility
@@ -11,7 +13,7 @@ from numafit.eligibility import NodeFacts, Taint
 from numafit.errors import InputError
 from numafit.kube.meta import Metadata, Object
 from numafit.node import NodeState
-from numafit.nrt import codec, foreign, schema
+from numafit.nrt import attributes, codec, foreign, schema
 from numafit.podspec import PodSpec
 
 
@@ -74,6 +76,31 @@ def pod_record(pod: Pod) -> PodRecord:
     )
 
 
+class _Whereabouts(Struct, frozen=True, rename="camel"):
+    node_name: str | None = None
+    scheduler_name: str = "default-scheduler"
+
+
+class _BarePod(Object, frozen=True):
+    spec: _Whereabouts = _Whereabouts()
+    status: _PodStatus = _PodStatus()
+
+
+_POD_DECODER = msgspec.json.Decoder(Pod)
+
+
+def decode_pod(raw: msgspec.Raw) -> tuple[Metadata, PodRecord]:
+    """A pod whose spec cannot be read is kept all the same: left out, it would seem to have left its node."""
+    try:
+        pod = _POD_DECODER.decode(raw)
+        return pod.metadata, pod_record(pod)
+    except (msgspec.ValidationError, InputError) as error:
+        bare = msgspec.json.decode(raw, type=_BarePod)
+        spec = PodSpec(node_name=bare.spec.node_name, scheduler_name=bare.spec.scheduler_name)
+        unknown = Demand((), unjudged=f"the pod cannot be read: {error}")
+        return bare.metadata, replace(pod_record(Pod(bare.metadata, spec, bare.status)), demand=unknown)
+
+
 class _LabelledMetadata(Metadata, frozen=True):
     labels: dict[str, str] = field(default_factory=dict)
 
@@ -127,10 +154,11 @@ def published(stored: Topology) -> Published:
     metadata = stored.metadata
     try:
         return Published(metadata.name, codec.decode(topology))
-    except InputError:
-        fingerprint = topology.attribute_map().get(schema.FINGERPRINT) or metadata.annotations.get(
+    except InputError as error:
+        values, state = topology.attribute_map(), foreign.approximate(topology)
+        if values.get(attributes.VERSION) == attributes.CURRENT_VERSION:
+            state = replace(state, gaps=(*state.gaps, f"its numafit.io attributes cannot be used: {error}"))
+        fingerprint = values.get(schema.FINGERPRINT) or metadata.annotations.get(
             schema.FINGERPRINT_ANNOTATION
         )
-        return Published(
-            metadata.name, foreign.approximate(topology), False, fingerprint, metadata.resource_version
-        )
+        return Published(metadata.name, state, False, fingerprint, metadata.resource_version)

@@ -29,6 +29,6 @@ def _fits_without(cache: Cache, name: str, demand: Demand, victims: Collection[s
     book = cache.books[name]
     likeness = order.without(index, book, {*victims, *order.leavers(book)})
     for uid, claim in (book.in_flight | book.reserved).items():
-        if uid not in victims and isinstance(verdict := index.admit(likeness, claim.demand), Admitted):
-            likeness = index.likeness(verdict.next_state)
+        if uid not in victims:
+            likeness = index.after(likeness, claim.demand)
     return isinstance(strictly(index.admit(likeness, demand), demand), Admitted)

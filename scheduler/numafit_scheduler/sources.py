@@ -23,7 +23,7 @@ class Sources:
     ) -> None:
         topologies = reduced(objects.Topology, objects.published)
         nodes = reduced(objects.Node, objects.node_facts)
-        pods = reduced(objects.Pod, objects.pod_record)
+        pods = objects.decode_pod
         self.pods = Mirror(api, "/api/v1/pods", pods, on_change=on_pod or cache.on_pod, on_sync=on_sync)
         self._topologies = Mirror(api, schema.PATH, topologies, on_change=cache.on_topology, on_sync=on_sync)
         self._mirrors: list[Mirror[Any]] = [

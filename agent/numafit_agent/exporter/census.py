@@ -85,8 +85,15 @@ def not_yet_listed(
     return sorted(
         name
         for name, pod in api_pods.items()
-        if name not in names and not pod.finished and is_admitted(pod, folders)
+        if name not in names and not pod.finished and is_admitted(pod, folders) and not _is_orphan(pod)
     )
+
+
+def _is_orphan(pod: Pod) -> bool:
+    """Anyone can make a mirror pod that names another pod's folder. The kubelet deletes it, and never lists
+    it.
+    """
+    return pod.kubelet_uid != pod.metadata.uid and pod.metadata.deletion_timestamp is not None
 
 
 def may_be_getting_devices(

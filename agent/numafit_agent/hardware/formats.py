@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable
 
+from numafit import limits
+
 # The digits are bounded so that every value fits the 64 bits of JSON readers and protobuf.
 _INTEGER = re.compile(r"-?[0-9]{1,15}")
 _MASK = re.compile(r"[0-9a-fA-F]{1,8}(,[0-9a-fA-F]{1,8})*")
-_DIGITS = re.compile(r"([0-9]+)")
+_HEXADECIMAL = re.compile(r"(0x)?[0-9a-f]{1,12}", re.IGNORECASE)
+_DIGITS = re.compile(r"([0-9]{1,100})")
 _MOST_PROBLEMS = 4
 
 
@@ -22,11 +25,18 @@ def natural(text: str) -> int | None:
     return number if number >= 0 else None
 
 
+def hexadecimal(text: str) -> int:
+    if not _HEXADECIMAL.fullmatch(text):
+        raise ValueError(f"{text!r} is not a hexadecimal number")
+    return int(text, 16)
+
+
 def mask(text: str) -> frozenset[int]:
     """The set bits of a mask of 32-bit words, such as `ff,00000001`."""
     if not _MASK.fullmatch(text):
         raise ValueError(f"{text!r} is not a mask")
     bits = f"{int(''.join(word.zfill(8) for word in text.split(',')), 16):b}"
+    limits.check(len(bits), limits.CPUS, "CPUs")
     return frozenset(index for index, bit in enumerate(reversed(bits)) if bit == "1")
 
 

@@ -27,7 +27,7 @@ def of_device(tree: Tree, directory: str) -> dict[str, int]:
             continue
         # Older kernels give the port only in `dev_id`.
         index = tree.read(f"{interface}/dev_port", formats.natural)
-        ports[name] = 1 + (index or tree.read(f"{interface}/dev_id", lambda text: int(text, 16)) or 0)
+        ports[name] = 1 + (index or tree.read(f"{interface}/dev_id", formats.hexadecimal) or 0)
     return ports
 
 

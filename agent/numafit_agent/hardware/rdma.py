@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from numafit import pci
+from numafit import limits, pci
 from numafit.machine import PciFunction, RdmaDevice, RdmaPort
 from numafit_agent.hardware import formats, netdev
 from numafit_agent.hardware.pci import Functions
@@ -227,7 +227,7 @@ def _port(tree: Tree, device_directory: str, number: int, otherwise_netdevs: tup
         link_layer=tree.read(f"{directory}/link_layer", _link_layer),
         rate_gbps=tree.read(f"{directory}/rate", _rate_gbps),
         netdevs=(carrier,) if carrier else otherwise_netdevs,
-        p_key=tree.read(f"{directory}/pkeys/0", lambda text: int(text, 16)),
+        p_key=tree.read(f"{directory}/pkeys/0", formats.hexadecimal),
     )
 
 
@@ -236,13 +236,20 @@ def _character_devices(tree: Tree, *directories: str) -> defaultdict[str, list[s
     files = defaultdict(list)
     for directory in directories:
         for name in sorted(filter(_CHARACTER_DEVICE.fullmatch, tree.names(directory))):
-            if device := tree.read(f"{directory}/{name}/ibdev", str):
+            if device := tree.read(f"{directory}/{name}/ibdev", _name):
                 files[device].append(name)
     return files
 
 
 def _paths(files: list[str], kind: str) -> tuple[str, ...]:
     return formats.in_natural_order(f"/dev/infiniband/{name}" for name in files if name.startswith(kind))
+
+
+def _name(text: str) -> str:
+    """From a file, and so not yet known to be one that a directory could have."""
+    if "/" in text or text in (".", "..") or len(text.encode()) > limits.RDMA_NAME_BYTES:
+        raise ValueError(f"{text!r} is not an RDMA device's name")
+    return text
 
 
 def _state(text: str) -> str:

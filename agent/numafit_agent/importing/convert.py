@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from numafit import settings
+from numafit import limits, settings
 from numafit.errors import InputError, NumafitError
 from numafit_agent.config import Config
 from numafit_agent.importing import documents, mellanox, nvidia, overlaps, render, sriov
@@ -39,6 +39,11 @@ def convert(data: bytes, file: str, flags: Flags, only: str | None = None) -> Im
         raise InputError(f"{file}: nested too deeply") from error
     if not entries:
         raise configs[0].config.fault(f"{configs[0].peer.marker} is empty, so there is nothing to import")
+    try:
+        limits.check(len(entries), limits.POOLS, "resources")
+        limits.check(sum(len(entry.claims) for entry in entries), limits.SELECTORS, "selectors")
+    except ValueError as error:
+        raise InputError(f"{file}: {error}") from error
     entries = list(_with_own_variables(entries, notes))
     rdma = [entry for entry in entries if entry.gpu is None]
     imported = [*overlaps.settle(rdma, notes), *(entry.pool for entry in entries if entry.gpu and entry.pool)]

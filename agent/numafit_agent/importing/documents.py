@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from numafit import settings
 from numafit.errors import InputError
+from numafit.yaml_loader import Loader
 from numafit_agent.importing.peer import Peer
 from numafit_agent.importing.values import Note, Origin, Value
 
@@ -63,7 +64,7 @@ def _documents(text: str, origin: Origin) -> list[Value]:
     is_json = text.lstrip().startswith(("{", "//", "/*"))
     try:
         # YAML takes all JSON except for tabs.
-        nodes = list(yaml.compose_all(text.replace("\t", " ") if is_json else text, yaml.SafeLoader))
+        nodes = list(yaml.compose_all(text.replace("\t", " ") if is_json else text, Loader))
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         problem = _json_problem(text, origin) if is_json else None
         raise InputError(problem or _yaml_problem(error, origin)) from error

@@ -6,12 +6,12 @@ They also keep pods that have ended, for as long as no other pod is admitted, so
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from numafit import cpuset
+from numafit import cpuset, limits, nesting
 from numafit.node import MemoryBlock
 from numafit_agent.kubelet.podresources import Locality
 from numafit_deviceplugins import ledger
@@ -21,6 +21,7 @@ MEMORY_FILE = "memory_manager_state"
 DEVICE_FILE = ledger.FILE
 
 T = TypeVar("T")
+_Bytes = Annotated[int, msgspec.Meta(ge=0)]
 ByContainer = Mapping[str, Mapping[str, T]]
 """Pod UID -> container name -> what it holds."""
 
@@ -63,7 +64,7 @@ class _CpuFile(Struct, rename="camel"):
 
 
 class _MemoryTable(Struct):
-    free: int
+    free: _Bytes
 
 
 class _MemoryNode(Struct, rename="camel"):
@@ -75,7 +76,7 @@ class _MemoryNode(Struct, rename="camel"):
 class _Block(Struct, rename="camel"):
     numa_affinity: list[int]
     type: str
-    size: int
+    size: _Bytes
 
 
 class _MemoryFile(Struct, rename="camel"):
@@ -148,7 +149,8 @@ def read(kubelet_root: Path, plugin_dir: Path) -> Checkpoints:
 
 def _read(path: Path, parse: Callable[[bytes], T], faults: list[str]) -> T | None:
     try:
-        return parse(path.read_bytes())
+        with path.open("rb") as file:
+            return nesting.decoded(parse, limits.read(file, limits.STATE_BYTES))
     except FileNotFoundError:
         pass
     except OSError as error:

@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from numafit import nesting
 from numafit.kube.client import ApiError, Client
 from numafit_agent.config import KubeletConfig
 from numafit_agent.kubelet.podresources import KubeletError
@@ -53,6 +54,6 @@ async def read(config: KubeletConfig, api: Client, node: Node | None) -> tuple[d
             raise KubeletError(
                 f"{url} answered {response.status}: {body[:200].decode(errors='replace').strip()}"
             )
-        return msgspec.json.decode(body, type=_Answer).kubeletconfig, url
-    except (ApiError, aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+        return nesting.decoded(msgspec.json.Decoder(_Answer).decode, body).kubeletconfig, url
+    except (ApiError, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise KubeletError(f"cannot read {url}: {str(error) or type(error).__name__}") from error

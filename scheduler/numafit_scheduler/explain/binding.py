@@ -65,6 +65,8 @@ def of(cache: Cache, subject: Subject, status: Status, demand: Demand) -> Bindin
     if isinstance(verdict, Admitted):
         expected = grants.predicted(state, verdict, names)
         return Binding(Fate.IN_FLIGHT, node, phase, grants=expected, approximate=approximate)
+    if verdict.undecided:
+        return Binding(Fate.IN_FLIGHT, node, phase, approximate=(*approximate, verdict.problem))
     if not verdict.exact:
         approximate += ("the kubelet's random choices could go either way",)
     return Binding(

@@ -34,7 +34,7 @@ def about_alignment(spec: PodSpec, demand: Demand) -> Iterator[str]:
     elif not demand.guaranteed:
         cause = next((f": {text}" for each in containers if (text := _unguaranteed(each))), "")
         yield f"it is not Guaranteed, so its CPUs and memory are not aligned{cause}"
-    else:
+    elif not demand.unjudged:
         for container, asked in zip(containers, demand.containers, strict=True):
             if asked.kind == "app" and not asked.whole_cpus:
                 yield f"container {container.name} asks for a fraction of a CPU, so its CPUs are not aligned"

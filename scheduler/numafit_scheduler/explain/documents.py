@@ -1,6 +1,7 @@
 """The documents of a YAML or JSON file, as plain values."""
 
 import json
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,9 +9,12 @@ import yaml
 
 from numafit import settings
 from numafit.errors import InputError
+from numafit.yaml_loader import Loader
+
+_WORD = re.compile(r"\S")
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(Loader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """PyYAML would let a second `limits` replace the first without a word."""
         node = super().compose_mapping_node(anchor)
@@ -23,11 +27,6 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-# Kubernetes reads a date, or a lone `=`, as text.
-for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
-
-
 def read(data: bytes, source: str) -> list[object]:
     """An empty document is None. Raises InputError."""
     text = settings.text_of(data, source)
@@ -38,8 +37,8 @@ def read(data: bytes, source: str) -> list[object]:
         raise InputError(settings.describe_syntax_error(error, source) + hint) from error
     except RecursionError as error:
         raise InputError(f"{source}: nested too deeply") from error
-    # PyYAML's constructors let these through for a value that does not suit its tag.
-    except (ValueError, LookupError) as error:
+    # A key that JSON has twice, or an escape that names no character.
+    except (ValueError, OverflowError) as error:
         raise InputError(f"{source}: not valid: {error}") from error
 
 
@@ -47,14 +46,13 @@ def _json_stream(text: str) -> list[object]:
     """Empty unless the text is JSON values one after another, as `jq` prints them; that is not YAML."""
     decoder = json.JSONDecoder(object_pairs_hook=_once_each)
     values = []
-    rest = text.strip()
-    while rest:
+    end = 0
+    while start := _WORD.search(text, end):
         try:
-            value, end = decoder.raw_decode(rest)
+            value, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError:
             return []
         values.append(value)
-        rest = rest[end:].lstrip()
     return values
 
 

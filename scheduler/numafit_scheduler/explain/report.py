@@ -60,11 +60,12 @@ def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
     if binding:
         spec = replace(spec, node_name=None)
 
+    strategy = _strategy(subject, demand, settings)
     nodes = view.nodes(cache)
     judge = answers.Judge(cache, spec, demand)
     answered = {node.name: judge.answer(node) for node in nodes}
     fitting = {name for name, answer in answered.items() if answer.verdict is Outlook.FITS}
-    chosen = _chosen(cache, spec, demand, _strategy(subject, demand, settings), fitting)
+    chosen = _chosen(cache, spec, demand, strategy, fitting)
     verdict = min((each.verdict for each in answered.values()), key=_RANKS.__getitem__, default=Outlook.NEVER)
     nearest = sorted(nodes, key=lambda node: answers.missing_share(cache, node, demand))
     replicas = None
@@ -102,6 +103,7 @@ def _stuck(nodes: list[NodeView], spec: PodSpec, fitting: set[str], *, everywher
 
 def _strategy(subject: Subject, demand: Demand, settings: Settings) -> Strategy:
     try:
+        demands.check_size(demand)
         demands.check_wishes(demands.annotated(subject.spec, subject.annotations))
         return settings.strategy_for(subject.annotations if demand.may_need_alignment else {})
     except InputError as error:

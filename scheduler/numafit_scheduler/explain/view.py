@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit import eligibility
-from numafit.admission import Admitted, Verdict, admit, emptied
+from numafit.admission import Admitted, Verdict, emptied
 from numafit.demand import Demand
 from numafit.eligibility import Ineligible, NodeFacts
 from numafit.node import NodeState
 from numafit.podspec import PodSpec
 from numafit_scheduler.cache import Cache
-from numafit_scheduler.index import strictly
+from numafit_scheduler.index import contained, strictly
 from numafit_scheduler.objects import PodRecord
 
 
@@ -83,7 +83,9 @@ def trial(view: NodeView, spec: PodSpec, demand: Demand) -> Ineligible | Verdict
     """kube-scheduler's objection, else the extender's verdict; None if there is nothing to align with."""
     if objection := eligibility.eligible(spec, demand, view.facts, view.requested):
         return objection
-    return strictly(admit(view.state, demand), demand) if view.state and demand.may_need_alignment else None
+    return (
+        strictly(contained(view.state, demand), demand) if view.state and demand.may_need_alignment else None
+    )
 
 
 def is_yes(result: Ineligible | Verdict | None, demand: Demand) -> bool:

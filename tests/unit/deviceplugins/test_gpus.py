@@ -98,7 +98,11 @@ def test_the_toolkits_devices_are_found_by_uuid_or_by_their_files(tmp_path, libr
 def test_hcas_are_listed_by_their_gpus_and_not_by_name_or_address():
     gpus = (gpu(1), gpu(2))
     hcas = tuple(
-        RdmaDevice(f"mlx5_{n}", replace(gpus[beside].pci, address=f"0000:1{n}:00.0"), uverbs=f"/dev/{n}")
+        RdmaDevice(
+            f"mlx5_{n}",
+            replace(gpus[beside].pci, address=f"0000:1{n}:00.0"),
+            uverbs=f"/dev/infiniband/uverbs{n}",
+        )
         for n, beside in enumerate((1, 0, 1, 0))
     )
     (pool,) = pools.build([PoolConfig("a/all", "rdma", "all")], Machine(gpus=gpus, rdma=hcas))

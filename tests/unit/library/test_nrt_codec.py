@@ -86,7 +86,7 @@ def layouts(draw):
     cores = []
     while ids:
         threads = draw(st.sampled_from([1, 2, 2, 4]))
-        place = draw(st.tuples(st.integers(0, 1), st.integers(0, 1), st.sampled_from([None, 0, 3])))
+        place = draw(st.tuples(st.sampled_from([0, 2]), st.integers(0, 1), st.sampled_from([None, 0, 3])))
         cores.append(Core(tuple(sorted(ids[:threads])), *place))
         ids = ids[threads:]
     return CpuLayout(tuple(sorted(cores, key=lambda core: core.cpus)))
@@ -95,7 +95,7 @@ def layouts(draw):
 @settings(derandomize=True, max_examples=100)
 @given(layouts())
 def test_threads_stay_with_their_cores_under_any_numbering(layout):
-    assert decoded(stored(replace(STATE, cpus=layout))).cpus == layout
+    assert decoded(stored(replace(STATE, cpus=layout, free_cpus=frozenset()))).cpus == layout
 
 
 def test_the_standard_fields():

@@ -42,7 +42,7 @@ def test_quantities_are_exact(text, value):
     assert quantity.parse(text) == value
 
 
-@pytest.mark.parametrize("text", ["", "Gi", "1GB", "1K", "1e999", "1 Gi", "nan"])
+@pytest.mark.parametrize("text", ["", "Gi", "1GB", "1K", "1e99999999999", "1 Gi", "nan"])
 def test_a_malformed_quantity_is_refused(text):
     with pytest.raises(ValueError, match="not a quantity"):
         quantity.parse(text)

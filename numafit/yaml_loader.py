@@ -1,0 +1,91 @@
+"""PyYAML's safe loader, with bounds on what a small file can grow into."""
+
+from typing import Any
+
+import yaml
+from yaml.composer import Composer, ComposerError
+from yaml.constructor import SafeConstructor
+
+from numafit import limits
+
+# What each value counts for beside its text, so that empty ones add up too.
+_NODE_BYTES = 16
+_LONGEST_NUMBER = 100
+
+
+class _Composer(Composer):
+    """Whoever walks the result meets an alias's whole value again, so aliases count by their size."""
+
+    _depth = _size = _repeated = 0
+
+    def compose_document(self) -> yaml.Node | None:
+        self._sizes: dict[str, int] = {}
+        return super().compose_document()
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        event = self.peek_event()  # type: ignore[attr-defined]
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            self._repeat(event)
+            return node
+        if self._depth >= limits.NESTING:
+            raise ComposerError(None, None, "nested too deeply", event.start_mark)
+        before = self._size
+        self._size += _NODE_BYTES + len(getattr(event, "value", ""))
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.anchor:
+            self._sizes[event.anchor] = self._size - before
+        return node
+
+    def _repeat(self, alias: Any) -> None:
+        if (size := self._sizes.get(alias.anchor)) is None:
+            problem = "nested too deeply: an alias stands inside its own anchor"
+            raise ComposerError(None, None, problem, alias.start_mark)
+        self._size += size
+        self._repeated += size
+        if self._repeated > limits.ALIAS_BYTES:
+            problem = f"its aliases repeat more than the limit of {limits.ALIAS_BYTES >> 20} MiB"
+            raise ComposerError(None, None, problem, alias.start_mark)
+
+
+class _Constructor(SafeConstructor):
+    """Reads scalars as Kubernetes does, and raises YAMLError for one that does not suit its tag."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and _is_text(node):
+            return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError) as error:
+            problem = f"this is not a value of the type {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from error
+
+
+class Loader(_Composer, _Constructor, yaml.SafeLoader):
+    """For files that people write."""
+
+
+_Quick: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _QuickLoader(_Composer, _Constructor, _Quick):  # type: ignore[misc]
+    """libyaml's parser, without the compiled composer, which overflows the stack on deep nesting."""
+
+    def __init__(self, stream: bytes) -> None:
+        _Quick.__init__(self, stream)
+        Composer.__init__(self)
+
+
+def load_quickly(data: bytes) -> Any:
+    """For files that programs write: libyaml's messages are poorer."""
+    return yaml.load(data, _QuickLoader)
+
+
+def _is_text(node: yaml.ScalarNode) -> bool:
+    """Dates, a lone `=`, and what only PyYAML takes for a number, such as 12:30."""
+    kind = node.tag.removeprefix("tag:yaml.org,2002:")
+    if kind in ("int", "float"):
+        return ":" in node.value or len(node.value) > _LONGEST_NUMBER
+    return kind in ("timestamp", "value")
