@@ -1,10 +1,13 @@
 """The kubelet settings that decide how a pod is aligned."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+from numafit.text import quoted
 
 Options = tuple[tuple[str, str], ...]
 
@@ -51,7 +54,7 @@ def from_kubelet_configuration(document: Mapping[str, Any]) -> Policy:
     """Raises ValueError, naming the key, if a value has the wrong type."""
     config = msgspec.convert(document, _KubeletConfiguration, strict=False)
     gates = config.feature_gates or {}
-    return Policy(
+    policy = Policy(
         topology=config.topology_manager_policy or "none",
         scope=config.topology_manager_scope or "container",
         topology_options=_options(config.topology_manager_policy_options),
@@ -60,6 +63,11 @@ def from_kubelet_configuration(document: Mapping[str, Any]) -> Policy:
         memory_manager=config.memory_manager_policy or "None",
         feature_gates=tuple((gate, gates[gate]) for gate in _ALIGNMENT_GATES if gate in gates),
     )
+    words = (policy.topology, policy.scope, policy.cpu_manager, policy.memory_manager)
+    for word in itertools.chain(words, *policy.topology_options, *policy.cpu_options):
+        if not word.isprintable():
+            raise ValueError(f"{quoted(word)} has a character that cannot be printed")
+    return policy
 
 
 def _options(options: Mapping[str, str | bool | int] | None) -> Options:
