@@ -5,6 +5,7 @@ here. No container's command runs.
 """
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -116,14 +117,14 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-def run(cluster, *command, text):
+def run(cluster, *command, text=""):
     done = subprocess.run(command, env=cluster.environment(), input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 
-def apply(cluster, text):
-    run(cluster, "kubectl", "apply", "--validate=strict", "--warnings-as-errors", "-f", "-", text=text)
+def apply(cluster, file, text=""):
+    run(cluster, "kubectl", "apply", "--validate=strict", "--warnings-as-errors", "-f", file, text=text)
 
 
 def operators_pods(job):
@@ -154,7 +155,7 @@ class Container:
         assert (len(self.gpus), len(self.hcas)) == (gpus, hcas)
         assert self.env.get("NCCL_IB_HCA", "=").startswith("=")
         assert self.listed("UCX_NET_DEVICES") == [f"{hca.name}:1" for hca in self.hcas]
-        files = {path for path in self.record["devices"] if "uverbs" in path or path[11:].isdigit()}
+        files = {path for path in self.record["devices"] if re.search(r"/(uverbs|nvidia)\d+$", path)}
         assert files == {
             *(f"/dev/infiniband/uverbs{self.node.machine.hcas.index(hca)}" for hca in self.hcas),
             *(f"/dev/nvidia{gpu.minor}" for gpu in self.gpus),
@@ -267,22 +268,33 @@ EXPECTED = {
 }
 
 
+def made_by_operator(name):
+    jobs = [each for each in yaml.safe_load_all((EXAMPLES / name).read_text()) if each["kind"] == "MPIJob"]
+    return [pod for job in jobs for pod in operators_pods(job)]
+
+
+def test_explain_says_which_nodes_each_example_fits(cluster, tmp_path):
+    arguments, expected = [], []
+    for name, (_, fitting, _) in EXPECTED.items():
+        # It reads no MPIJob, so it gets that one's pods.
+        made = made_by_operator(name)
+        (tmp_path / name).write_text(yaml.safe_dump_all(made))
+        arguments += ["-f", (tmp_path if made else EXAMPLES) / name]
+        expected += [{node: "fits" if node in fitting else "never" for node in ANY}] * (len(made) or 1)
+    results = json.loads(run(cluster, "numafit", "explain", *arguments, "-o", "json").stdout)["results"]
+    assert [
+        {node: group["verdict"] for group in result["groups"] for node in group["nodes"]}
+        for result in results
+    ] == expected
+
+
 @pytest.mark.parametrize("name", MANIFESTS)
-def test_an_example_is_explained_and_runs_with_its_devices(cluster, name):
+def test_an_example_runs_with_its_devices(cluster, name):
     assert name in EXPECTED, f"say in EXPECTED what the pods of examples/{name} must get"
-    count, fitting, check = EXPECTED[name]
-    text = (EXAMPLES / name).read_text()
-    jobs = [each for each in yaml.safe_load_all(text) if each["kind"] == "MPIJob"]
-    made = yaml.safe_dump_all(pod for job in jobs for pod in operators_pods(job))
-
-    explained = run(cluster, "numafit", "explain", "-f", "-", "-o", "json", text=made or text)
-    for result in json.loads(explained.stdout)["results"]:
-        verdicts = {node: group["verdict"] for group in result["groups"] for node in group["nodes"]}
-        assert verdicts == {node: "fits" if node in fitting else "never" for node in ANY}
-
-    apply(cluster, text)
-    if made:
-        apply(cluster, made)
+    count, _, check = EXPECTED[name]
+    apply(cluster, EXAMPLES / name)
+    if made := made_by_operator(name):
+        apply(cluster, "-", yaml.safe_dump_all(made))
     check(*running(cluster, count))
 
 

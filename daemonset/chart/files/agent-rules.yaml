@@ -112,8 +112,9 @@ groups:
         annotations:
           summary: Faults of a GPU on {{ $labels.node }} would go unseen.
           description: >-
-            Remove the file release-gpus from the agent's state folder if maintenance is over. Otherwise
-            NVML is missing or hangs, so check the driver root and run nvidia-smi on the node.
+            If maintenance is over, remove the node's label numafit.io/release-gpus, or the file release-gpus
+            in the agent's state folder. Otherwise NVML is missing or hangs, so check the driver root and
+            run nvidia-smi on the node.
 
       # Not for a port that never had a cable, nor for a virtual function that a pod has given back.
       - alert: NumafitPortDown
