@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from numafit.errors import NumafitError
 from numafit.kube.client import Client
@@ -71,7 +72,7 @@ class Exporter:
         self.stopping = False
         """To be set before the plugins stop, so that their going is not taken for a hitch."""
         own_name = f"metadata.name={name}"
-        wake = self.pacer.wake
+        wake = partial(self.pacer.wake_in, 0)
         self.pods = Mirror(
             api,
             "/api/v1/pods",
@@ -127,7 +128,7 @@ class Exporter:
         # Whatever goes wrong here, the plugins must go on serving.
         except Exception as error:
             self._reader.refresh_allocatable()
-            self.pacer.failed()
+            self.pacer.failed(error)
             self._note_trouble(error, began)
             result = "unsettled" if isinstance(error, UnsettledError) else "failed"
         else:
@@ -137,6 +138,9 @@ class Exporter:
             self._trouble = self._reported = None
             self.confirmed_at = time.time()
             result = "ok"
+        # After an outage, only the nodes that have news need to be back at once.
+        for mirror in (self.pods, self._nodes):
+            mirror.hurry(self.pacer.is_behind)
         self._on_refresh(result, time.monotonic() - began)
 
     async def _refresh(self) -> None:
