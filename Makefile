@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install test-differential test-kernel image demo bench setup proto lock manifests
+.PHONY: test lint test-install test-differential test-kernel fuzz image demo bench setup proto lock manifests
 .NOTPARALLEL:
 
 test: lint test-install
@@ -31,6 +31,9 @@ image:
 	$(if $(BUILDER),,$(error make image needs buildah, podman or docker on the PATH))
 	BUILDAH_LAYERS=true $(BUILDER) build --file daemonset/Containerfile --tag $(IMAGE) --build-arg BASE=$(BASE) \
 		--build-arg VERSION=$(VERSION) --build-arg REVISION=$(shell git rev-parse HEAD 2>/dev/null) $(BUILD_FLAGS) .
+
+fuzz: setup
+	NUMAFIT_FUZZ=$(or $(NUMAFIT_FUZZ),20) pytest tests/unit/fuzz
 
 demo: setup
 	numafit lab demo

@@ -1,0 +1,50 @@
+"""`make soak`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from numafit.errors import NumafitError
+from numafit_lab import entry
+from numafit_lab.cluster import Cluster
+from numafit_lab.console import say
+from numafit_lab.soak import report
+from numafit_lab.soak.diary import Diary
+from numafit_lab.soak.keeper import Keeper
+from numafit_lab.soak.run import OPTIONS, Soak, Terms
+
+
+def main(seed: int = 1, minutes: Annotated[float, typer.Option(min=0)] = 20) -> None:
+    """Run pods and faults on a lab cluster, and exit with 1 if numafit breaks a promise."""
+    try:
+        entry.ensure_inside()
+        with Cluster(**OPTIONS) as cluster, Keeper(cluster) as keeper:
+            diary = Diary(say)
+            summary = Soak(cluster, keeper, Terms(seed=seed, seconds=60 * minutes), diary).run()
+            logs = _save_logs(cluster, diary) if diary.violations else None
+    except NumafitError as error:
+        say(str(error))
+        raise typer.Exit(1) from error
+    typer.echo("\n".join(report.lines(summary)))
+    for text in diary.violations:
+        typer.echo(f"VIOLATION: {text}")
+    if logs:
+        typer.echo(f"Failed with SEED={seed} MINUTES={minutes:g}. See events.log and the others in {logs}")
+        raise typer.Exit(1)
+    typer.echo(f"Passed with SEED={seed}")
+
+
+def _save_logs(cluster: Cluster, diary: Diary) -> Path:
+    """The lab's own files go with it."""
+    folder = Path(tempfile.mkdtemp(prefix="numafit-soak-"))
+    (folder / "events.log").write_text("".join(f"{line}\n" for line in diary.lines))
+    for file in (*cluster.folder.glob("*/*.log"), *cluster.folder.glob("*/containers.jsonl")):
+        shutil.copy(file, folder / f"{file.parent.name}-{file.name}")
+    return folder
+
+
+if __name__ == "__main__":
+    typer.run(main)

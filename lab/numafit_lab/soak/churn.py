@@ -1,0 +1,106 @@
+"""The soak's pods: a seeded stream of arrivals and departures that keeps the nodes slightly overbooked."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+from random import Random
+
+from numafit import workload
+from numafit.errors import NumafitError
+from numafit.workload import GPU, HCA
+from numafit_lab import companion, pods
+from numafit_lab.api import PODS, ApiError, Json
+from numafit_lab.cluster import Cluster
+from numafit_lab.node import Node
+from numafit_lab.soak.diary import Diary
+from numafit_lab.soak.roster import Roster
+
+VIRTUAL_FUNCTION = "rdma/hca-exclusive"
+
+# A node holds about five.
+_PODS_PER_NODE = 6
+_MEAN_GAP_SECONDS = 0.7
+
+
+def manifest(name: str, rng: Random) -> Json:
+    """Mostly the GPU mix; also pods with virtual functions, and pods of several containers."""
+    (kind,) = rng.choices(("mix", "exclusive", "several"), weights=(60, 20, 20))
+    if kind == "mix":
+        return pods.pod(name, workload.gpu_mix(rng).limits, schedulerName=companion.NAME)
+
+    def container(name: str, *resources: str) -> Json:
+        limits = {"cpu": rng.choice((1, 2, 6, 10)), "memory": f"{rng.choice((1, 8, 24))}Gi"}
+        return pods.container(name, limits | {each: rng.randint(1, 2) for each in resources})
+
+    if kind == "exclusive":
+        inits, apps = [], [container("app", GPU, VIRTUAL_FUNCTION)]
+    else:
+        # PodResources omits a finished init container, so this one asks only for what the next takes over.
+        passing = pods.container("init", {"cpu": "500m", "memory": "1Gi", GPU: 1})
+        inits = rng.choice(([], [passing], [container("sidecar") | {"restartPolicy": "Always"}]))
+        apps = [container("app", GPU), container("second", *rng.choice(((), (GPU,), (GPU, HCA))))]
+    return pods.pod(name, schedulerName=companion.NAME, initContainers=inits, containers=apps)
+
+
+class Churn:
+    """No pod is deleted by force: the kubelet would give its devices away while its containers still run."""
+
+    def __init__(self, cluster: Cluster, roster: Roster, diary: Diary, seed: int) -> None:
+        self._cluster = cluster
+        self._roster = roster
+        self._diary = diary
+        self._shapes = Random(f"pods {seed}")
+        self._rng = Random(f"churn {seed}")
+        self._numbers = itertools.count()
+        self._leaving: set[str] = set()
+        self._turn = threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._turn:
+            yield
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.wait(self._rng.expovariate(1 / _MEAN_GAP_SECONDS)):
+            with self._turn, contextlib.suppress(ApiError):
+                self._step()
+
+    def end_one(self, node: Node) -> None:
+        """Changes a node without the API server, so that its NRT has something to catch up with."""
+        with self._turn:
+            any(self._end(pod.name, node) for pod in self._roster.present() if pod.node == node.name)
+
+    def _step(self) -> None:
+        present = self._roster.present()
+        self._leaving &= {pod.name for pod in present}
+        for pod in present:
+            if pod.finished and not pod.terminating:
+                self._cluster.api.delete(f"{PODS}/{pod.name}")
+        staying = [p for p in present if not (p.finished or p.terminating or p.name in self._leaving)]
+        most = _PODS_PER_NODE * len(self._cluster.nodes)
+        # A kubelet that is down leaves its pods terminating.
+        if len(present) > 3 * most:
+            return
+        arrivals = self._rng.choice((1, 1, 2, 3, 6))
+        for pod in self._rng.sample(staying, max(len(staying) + arrivals - most, 0)):
+            if not (
+                pod.node and self._rng.random() < 0.3 and self._end(pod.name, self._cluster.node(pod.node))
+            ):
+                self._cluster.api.delete(f"{PODS}/{pod.name}")
+                self._leaving.add(pod.name)
+                self._diary.note(f"{pod.name} deleted", quiet=True)
+        for _ in range(arrivals):
+            self._cluster.api.create(PODS, manifest(f"soak-{next(self._numbers)}", self._shapes))
+
+    def _end(self, name: str, node: Node) -> bool:
+        """Only a pod whose app containers run: otherwise the kubelet would go on to start them."""
+        wanted = self._roster.pods[name].apps
+        if not wanted <= node.running_containers(name).keys():
+            return False
+        for container in sorted(wanted):
+            with contextlib.suppress(NumafitError):
+                node.end_container(name, container)
+        self._leaving.add(name)
+        self._diary.note(f"{name} exits on {node.name}", quiet=True)
+        return True

@@ -1,0 +1,57 @@
+"""What the runtime was told to give each container, and whether two held one exclusive device at once."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from numafit_lab.node import Node
+
+
+class Container(Struct, frozen=True):
+    node: str
+    pod: str
+    name: str
+    began: float
+    ended: float
+    exclusive: frozenset[str] = frozenset()
+    """Device files."""
+
+
+def of(node: Node) -> list[Container]:
+    exclusive = _exclusive_files(node)
+    # In this order, so that a container which is created in between is left out of both.
+    records, lifetimes = node.containers(), node.runtime.service.lifetimes()
+    return [
+        Container(node.name, each["pod"], each["container"], *life, exclusive.intersection(each["devices"]))
+        for each, life in zip(records, lifetimes, strict=False)
+    ]
+
+
+def _exclusive_files(node: Node) -> frozenset[str]:
+    """Under the default pools: GPUs and virtual functions."""
+    functions = {hca.name for hca in node.machine.hcas if hca.pci.physical_function}
+    verbs = (node.root / "sys/class/infiniband_verbs").glob("uverbs*/ibdev")
+    return frozenset(
+        [f"/dev/{file.name}" for file in (node.root / "dev").glob("nvidia[0-9]*")]
+        + [f"/dev/infiniband/{file.parent.name}" for file in verbs if file.read_text().strip() in functions]
+    )
+
+
+def double_grants(containers: Iterable[Container]) -> list[str]:
+    """Containers of one pod count too: only an init container that has ended passes its devices on."""
+    holders = defaultdict(list)
+    for container in containers:
+        for file in container.exclusive:
+            holders[container.node, file].append(container)
+    found = []
+    for (node, file), sharing in sorted(holders.items()):
+        sharing.sort(key=lambda container: container.began)
+        longest = itertools.accumulate(sharing, lambda one, other: max(one, other, key=lambda c: c.ended))
+        found += [
+            f"{file} of {node} was given to {later.pod}/{later.name} while {held.pod}/{held.name} had it"
+            for held, later in zip(longest, sharing[1:], strict=False)
+            if later.began < held.ended
+        ]
+    return found

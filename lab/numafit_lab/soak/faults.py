@@ -1,0 +1,214 @@
+"""Brings each kind of fault about, ends it, and times how long the NRTs then take to be right."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from numafit.workload import GPU, HCA
+from numafit_lab import companion, ports
+from numafit_lab.cluster import Cluster
+from numafit_lab.companion import Companion
+from numafit_lab.node import Node
+from numafit_lab.process import Process
+from numafit_lab.soak import truth
+from numafit_lab.soak.churn import Churn
+from numafit_lab.soak.diary import Diary
+from numafit_lab.soak.keeper import Keeper
+from numafit_lab.soak.plan import Fault, Kind
+from numafit_lab.soak.refusals import Cause, Loss
+from numafit_lab.waiting import NotReadyError, wait_for
+
+_EXPIRED = "too old resource version"
+
+
+class Recovery(Struct, frozen=True):
+    kind: Kind
+    seconds: float
+    was_stale: bool
+    """Whether the first look found something to catch up with."""
+
+
+class Injector:
+    """The first node's agent and the first replica's extender are never killed, so their memory tells."""
+
+    def __init__(self, cluster: Cluster, churn: Churn, keeper: Keeper, diary: Diary) -> None:
+        self.recoveries: list[Recovery] = []
+        self.losses: list[Loss] = []
+        self.expired_watches = 0
+        self._cluster = cluster
+        self._churn = churn
+        self._keeper = keeper
+        self._diary = diary
+        self._devices = {node.name: truth.device_counts(node) for node in cluster.nodes}
+
+    def inject(self, fault: Fault) -> None:
+        """Raises WaitTimeoutError if the cluster does not recover at all."""
+        ways: Mapping[Kind, Callable[[Fault], None]] = {
+            Kind.AGENT_KILLED: self._kill_agent,
+            Kind.KUBELET_KILLED: self._kill_kubelet,
+            Kind.EXTENDER_KILLED: self._kill_extender,
+            Kind.API_OUTAGE: self._kill_api_server,
+            Kind.WATCHES_EXPIRED: self._expire_watches,
+            Kind.LINK_FLAP: self._flap_link,
+            Kind.LEADER_STOPPED: self._end_leader,
+            Kind.LEADER_KILLED: self._end_leader,
+            Kind.LEADER_PAUSED: self._pause_leader,
+        }
+        ways[fault.kind](fault)
+
+    def agrees(self, node: Node) -> bool:
+        return truth.require_agreement(node, self._devices[node.name])
+
+    def _kill_agent(self, fault: Fault) -> None:
+        node = self._cluster.nodes[1 + fault.pick % (len(self._cluster.nodes) - 1)]
+        began = self._begin(fault, node.name)
+        node.agent.kill()
+        shown = _when(
+            lambda: node.api_object()["status"]["allocatable"][GPU] == "0", "the Node to lose its GPUs"
+        )
+        self._outlast(fault, [node])
+        with self._churn.held():
+            node.agent.start(wait=False)
+            port = urlsplit(node.agent_url).port or 0
+            node.agent.wait_for(lambda: ports.healthy(port, "/healthz"), "the agent to listen")
+            self._converge(fault, [node])
+        self.losses.append(Loss(Cause.PLUGIN_KILLED, node.name, began, shown, time.time()))
+
+    def _kill_kubelet(self, fault: Fault) -> None:
+        node = self._cluster.nodes[fault.pick % len(self._cluster.nodes)]
+        began = self._begin(fault, node.name)
+        node.kubelet.kill()
+        self._outlast(fault, [node])
+        with self._churn.held():
+            node.kubelet.start()
+            self._converge(fault, [node])
+        # Nothing tells a scheduler that a kubelet is down for a few seconds.
+        ended = time.time()
+        self.losses.append(Loss(Cause.KUBELET_RESTARTED, node.name, began, ended, ended))
+
+    def _flap_link(self, fault: Fault) -> None:
+        node = self._cluster.nodes[fault.pick % len(self._cluster.nodes)]
+        ports_of_node = [hca.name for hca in node.machine.hcas if not hca.pci.physical_function]
+        hca = ports_of_node[fault.pick // len(self._cluster.nodes) % len(ports_of_node)]
+        whole = self._devices[node.name]
+        self._devices[node.name] = {**whole, HCA: whole[HCA] - whole[HCA] // len(ports_of_node)}
+        with self._churn.held():
+            began = self._begin(fault, f"{hca} of {node.name}")
+            node.set_port_state(hca, "DOWN")
+            self._converge(fault, [node])
+            shown = time.time()
+        time.sleep(fault.seconds)
+        self._devices[node.name] = whole
+        with self._churn.held():
+            node.set_port_state(hca, "ACTIVE")
+            self._converge(fault, [node])
+        self.losses.append(Loss(Cause.DEVICE_FAILED, node.name, began, shown, time.time()))
+
+    def _kill_api_server(self, fault: Fault) -> None:
+        self._begin(fault, "all nodes")
+        self._cluster.apiserver.kill()
+        self._outlast(fault, self._cluster.nodes)
+        with self._churn.held():
+            self._cluster.apiserver.start()
+            self._converge(fault, self._cluster.nodes)
+
+    def _expire_watches(self, fault: Fault) -> None:
+        """A restarted API server has no history, and answers 410 to those who slept through its restart."""
+        cluster = self._cluster
+        sleepers = [*(node.agent for node in cluster.nodes), *(each.extender for each in cluster.companions)]
+        for process in sleepers:
+            process.wait_ready()
+        before = {process: _expiries(process) for process in sleepers}
+        self._begin(fault, "all agents and extenders")
+        with contextlib.ExitStack() as asleep:
+            for process in sleepers:
+                asleep.enter_context(process.paused())
+            # The server ends each watch in good order, so its client will try to resume it.
+            cluster.apiserver.stop()
+            for node in cluster.nodes:
+                self._churn.end_one(node)
+            cluster.apiserver.start()
+            with self._churn.held():
+                asleep.close()
+                self._converge(fault, cluster.nodes)
+        for process, count in before.items():
+            _when(partial(_has_more_expiries, process, count), f"a watch of {process.name} to expire")
+            self.expired_watches += _expiries(process) - count
+
+    def _kill_extender(self, fault: Fault) -> None:
+        if self._cluster.leader() is self._cluster.companion:
+            self._depose(self._cluster.companion, Process.stop)
+        leader = self._cluster.leader()
+        victim = self._cluster.companions[1] if leader is self._cluster.companion else leader
+        self._begin(fault, victim.host_name)
+        victim.extender.kill()
+        time.sleep(fault.seconds)
+        victim.extender.start()
+
+    def _end_leader(self, fault: Fault) -> None:
+        leader = self._cluster.leader()
+        self._begin(fault, leader.host_name)
+        self._depose(leader, Process.kill if fault.kind is Kind.LEADER_KILLED else Process.stop)
+
+    def _pause_leader(self, fault: Fault) -> None:
+        leader = self._cluster.leader()
+        self._begin(fault, leader.host_name)
+        with self._keeper.leaving(leader.scheduler), leader.scheduler.paused(), leader.extender.paused():
+            self._await_successor(leader)
+            time.sleep(fault.seconds)
+
+    def _depose(self, leader: Companion, end: Callable[[Process], object]) -> None:
+        with self._keeper.leaving(leader.scheduler):
+            end(leader.scheduler)
+            self._await_successor(leader)
+
+    def _await_successor(self, leader: Companion) -> None:
+        holder = partial(companion.lease_holder, self._cluster.api)
+        wait_for(holder, "another leader", 120, until=lambda name: name not in ("", leader.host_name))
+        self._diary.note(f"{self._cluster.leader().host_name} leads")
+
+    def _begin(self, fault: Fault, where: str) -> float:
+        self._diary.note(f"{fault.kind}: {where}")
+        return time.time()
+
+    def _outlast(self, fault: Fault, nodes: Iterable[Node]) -> None:
+        time.sleep(fault.seconds)
+        for node in nodes:
+            self._churn.end_one(node)
+
+    def _converge(self, fault: Fault, nodes: Iterable[Node]) -> None:
+        """To be called at the moment of recovery, with the churn held: a moving target would hide a lag."""
+        began, behind = time.monotonic(), list(nodes)
+        reasons: list[str] = []
+
+        def all_agree() -> bool:
+            while behind:
+                try:
+                    self.agrees(behind[-1])
+                except NotReadyError as error:
+                    reasons.append(str(error))
+                    raise
+                behind.pop()
+            return True
+
+        wait_for(all_agree, f"the NRTs to be right after: {fault.kind}", 120)
+        self.recoveries.append(Recovery(fault.kind, time.monotonic() - began, bool(reasons)))
+        last = f"; the last difference: {reasons[-1]}" if reasons else ""
+        self._diary.note(f"NRTs right after {self.recoveries[-1].seconds:.2f} s{last}")
+
+
+def _when(condition: Callable[[], object], what: str) -> float:
+    wait_for(condition, what, 120)
+    return time.time()
+
+
+def _expiries(process: Process) -> int:
+    return process.log.read_text().count(_EXPIRED)
+
+
+def _has_more_expiries(process: Process, count: int) -> bool:
+    return _expiries(process) > count

@@ -1,0 +1,37 @@
+"""The faults of a run, in the order that its seed gives them."""
+
+import enum
+from collections.abc import Iterator
+from random import Random
+
+from msgspec import Struct
+
+
+class Kind(enum.StrEnum):
+    AGENT_KILLED = "agent killed"
+    KUBELET_KILLED = "kubelet killed"
+    EXTENDER_KILLED = "extender killed"
+    API_OUTAGE = "API server killed"
+    WATCHES_EXPIRED = "watches expired"
+    LINK_FLAP = "link flapped"
+    LEADER_STOPPED = "leader stopped"
+    LEADER_KILLED = "leader killed"
+    LEADER_PAUSED = "leader paused"
+
+
+class Fault(Struct, frozen=True):
+    kind: Kind
+    calm_seconds: float
+    """Before it."""
+    seconds: float
+    pick: int
+    """Chooses the node and the link."""
+
+
+def faults(seed: int, longest_seconds: float) -> Iterator[Fault]:
+    """Without end, in rounds that have each kind once."""
+    rng = Random(f"faults {seed}")
+    while True:
+        for kind in rng.sample(list(Kind), len(Kind)):
+            calm, seconds = rng.uniform(0, longest_seconds / 2), rng.uniform(0, longest_seconds)
+            yield Fault(kind, calm, seconds, rng.getrandbits(32))

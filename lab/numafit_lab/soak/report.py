@@ -1,0 +1,34 @@
+"""The soak's summary, as text."""
+
+import statistics
+from collections.abc import Iterator
+
+from numafit_lab.soak.plan import Kind
+from numafit_lab.soak.refusals import Cause
+from numafit_lab.soak.run import Summary
+
+
+def lines(summary: Summary) -> Iterator[str]:
+    pods = summary.pods
+    yield f"{summary.seconds / 60:.1f} minutes, {summary.faults.total()} faults"
+    yield f"Pods: {pods['created']} created, {pods['bound']} bound, {pods['ran']} ran"
+    yield f"Refused: {pods['refused']}, of which {pods['refused'] - summary.excused.total()} by our fault"
+    for cause in Cause:
+        yield f"  {summary.excused[cause]:4} {cause}"
+    yield f"Exclusive devices granted: {summary.exclusive_grants}"
+    yield f"Watches answered with 410 Gone: {summary.expired_watches}"
+    yield f"{'Fault':20}{'times':>6}{'NRT stale':>11}{'right in, median':>18}{'at most':>9}"
+    for kind in Kind:
+        row = f"{kind:20}{summary.faults[kind]:6}"
+        if timed := [each for each in summary.recoveries if each.kind is kind]:
+            stale, seconds = sum(each.was_stale for each in timed), [each.seconds for each in timed]
+            row += (
+                f"{f'{stale} of {len(timed)}':>11}{statistics.median(seconds):16.2f} s{max(seconds):7.2f} s"
+            )
+        yield row
+    for name, trend in summary.trends.items():
+        mib, files = (
+            ", ".join(f"{n:.{places}f}" for n in of) for of, places in ((trend.mib, 1), (trend.files, 0))
+        )
+        caveat = "" if trend.judged else "; too short to judge"
+        yield f"By thirds of the run, {name}: {mib} MiB, and {files} open files{caveat}"

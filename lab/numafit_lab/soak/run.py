@@ -1,0 +1,223 @@
+"""One soak on a running cluster: churn and faults, the checks after each fault, and the last look."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import psutil
+from msgspec import Struct
+
+from numafit.errors import NumafitError
+from numafit.workload import GPU, HCA
+from numafit_lab import companion, pods
+from numafit_lab.api import PODS
+from numafit_lab.cluster import Cluster
+from numafit_lab.process import Process
+from numafit_lab.soak import containers, memory, plan, refusals
+from numafit_lab.soak.churn import Churn
+from numafit_lab.soak.diary import Diary
+from numafit_lab.soak.faults import Injector, Recovery
+from numafit_lab.soak.keeper import Keeper
+from numafit_lab.soak.roster import Roster
+from numafit_lab.waiting import wait_for
+
+OPTIONS: Mapping[str, Any] = {
+    "nodes": 3,
+    "machine": "reference-sriov",
+    "replicas": 2,
+    "lease_seconds": 6,
+    # The hold after a second fall is on purpose, and would count as slow convergence.
+    "agent_config": {"rdma": {"flapHoldSeconds": 0}},
+    "apiserver_flags": ["--shutdown-watch-termination-grace-period=2s"],
+}
+"""For the `Cluster`. The soak needs two nodes and two replicas at least."""
+
+
+class Terms(Struct, frozen=True, kw_only=True):
+    seed: int
+    seconds: float
+    """It goes on beyond this until each kind of fault has come once."""
+    longest_fault_seconds: float = 10.0
+    convergence_seconds: float | None = 2.0
+    """With None it is waited for, and not timed."""
+    lag_seconds: float = 0.5
+    """How long a scheduler may take to hear what the API server has shown the soak."""
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    seconds: float
+    faults: Counter[plan.Kind]
+    pods: Counter[str]
+    excused: Counter[refusals.Cause]
+    exclusive_grants: int
+    expired_watches: int
+    recoveries: list[Recovery]
+    trends: dict[str, memory.Trend]
+
+
+class Soak:
+    """Violations go to the diary. The keeper must be running."""
+
+    def __init__(self, cluster: Cluster, keeper: Keeper, terms: Terms, diary: Diary) -> None:
+        self._cluster = cluster
+        self._terms = terms
+        self._diary = diary
+        self._roster = Roster(cluster.api, diary)
+        self._churn = Churn(cluster, self._roster, diary, terms.seed)
+        self._injector = Injector(cluster, self._churn, keeper, diary)
+        self._faults = Counter[plan.Kind]()
+        self._verdicts: dict[str, refusals.Cause | None] = {}
+        self._samples: dict[Process, list[memory.Sample]] = {cluster.nodes[0].agent: [], cluster.extender: []}
+        self._ours = [*(node.agent for node in cluster.nodes), *(c.extender for c in cluster.companions)]
+        self._earlier_tracebacks = {process: _tracebacks(process) for process in self._ours}
+
+    def run(self) -> Summary:
+        """Stops at the first violation, except for slowness."""
+        with self._beside(self._roster.run):
+            try:
+                with self._beside(self._sample), self._beside(self._churn.run):
+                    self._disturb()
+                if not self._diary.violations:
+                    self._fill()
+            except NumafitError as error:
+                self._diary.violation(str(error))
+            self._check()
+        return self._sum_up()
+
+    @contextlib.contextmanager
+    def _beside(self, work: Callable[[threading.Event], None]) -> Iterator[None]:
+        stop = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            worker = pool.submit(work, stop)
+            try:
+                yield
+            finally:
+                stop.set()
+                worker.result()
+
+    def _disturb(self) -> None:
+        terms = self._terms
+        self._await_progress()
+        for fault in plan.faults(terms.seed, terms.longest_fault_seconds):
+            if time.time() - self._diary.began > terms.seconds and len(self._faults) == len(plan.Kind):
+                return
+            time.sleep(fault.calm_seconds)
+            self._faults[fault.kind] += 1
+            self._injector.inject(fault)
+            self._await_progress()
+            self._check()
+            if self._diary.violations:
+                return
+
+    def _await_progress(self) -> None:
+        """A cluster that binds nothing would pass every other check."""
+        since = time.time()
+        wait_for(
+            lambda: any(
+                p.running and p.devices and (p.bound_at or 0) > since for p in self._roster.present()
+            ),
+            "a pod with devices to be bound and run",
+            120,
+        )
+
+    def _fill(self) -> None:
+        """Every zone must be whole again: no room is left reserved, and no device lost."""
+        api, nodes = self._cluster.api, self._cluster.nodes
+        api.delete(PODS)
+        wait_for(lambda: not api.list(PODS), "all pods to go", 120)
+        for node in nodes:
+            wait_for(partial(self._injector.agrees, node), f"the NRT of the empty node {node.name}", 120)
+        zones = [(node, numa) for node in nodes for numa in node.machine.numa]
+        for node, numa in zones:
+            gpus = len(node.machine.gpus) // len(node.machine.numa)
+            limits = {"cpu": len(numa.cpus) - 2, "memory": "100Gi", GPU: gpus, HCA: gpus}
+            api.create(PODS, pods.pod(f"fill-{node.name}-{numa.id}", limits, schedulerName=companion.NAME))
+        wait_for(
+            lambda: [pod.running for pod in self._roster.present()],
+            "a pod to run in each whole zone",
+            120,
+            until=lambda running: running == [True] * len(zones),
+        )
+
+    def _sample(self, stop: threading.Event) -> None:
+        while not stop.wait(1):
+            for process, samples in self._samples.items():
+                with contextlib.suppress(psutil.Error):
+                    live = psutil.Process(process.pid)
+                    samples.append(memory.Sample(time.time(), live.memory_info().rss / 2**20, live.num_fds()))
+
+    def _containers(self) -> list[containers.Container]:
+        created = (each for node in self._cluster.nodes for each in containers.of(node))
+        return [each for each in created if each.began >= self._diary.began]
+
+    def _check(self) -> None:
+        created = self._containers()
+        found = [*containers.double_grants(created), *self._refusals(created)]
+        for process in self._ours:
+            if not process.running or _tracebacks(process) > self._earlier_tracebacks[process]:
+                found.append(f"{process.name} has exited or logged a traceback")
+        for text in found:
+            if text not in self._diary.violations:
+                self._diary.violation(text)
+
+    def _refusals(self, created: list[containers.Container]) -> Iterator[str]:
+        """In this order, so that the logs have all that the roster has, and the roster then catches up."""
+        failed = [pod for pod in self._roster.everyone() if pod.failure]
+        logged = [
+            refusal
+            for node in self._cluster.nodes
+            for refusal in refusals.in_log(node.name, node.kubelet.log.read_text(), self._diary.began)
+            if refusal.pod not in self._verdicts
+        ]
+        for refusal in logged:
+            with contextlib.suppress(NumafitError):
+                wait_for(partial(self._is_bound, refusal.pod), "the soak's own watch", 30)
+            known, losses = dict(self._roster.pods), self._injector.losses
+            cause = refusals.cause_of(refusal, known, created, losses, self._terms.lag_seconds)
+            self._verdicts[refusal.pod] = cause
+            text = f"{refusal.node} refused {refusal.pod} at {Diary.clock(refusal.at)}: {refusal.why}"
+            if cause:
+                self._diary.note(f"{text}; excused: {cause}")
+            else:
+                yield text
+        for pod in failed:
+            if pod.name not in self._verdicts:
+                yield f"{pod.name} failed on {pod.node} with {pod.failure}"
+
+    def _is_bound(self, name: str) -> bool:
+        return self._roster.pods[name].node is not None
+
+    def _sum_up(self) -> Summary:
+        trends = {p.name: memory.trend(samples) for p, samples in self._samples.items() if len(samples) >= 3}
+        for name, trend in trends.items():
+            if trend.leak:
+                self._diary.violation(f"{name} {trend.leak}")
+        limit = self._terms.convergence_seconds
+        for each in self._injector.recoveries:
+            if limit is not None and each.seconds > limit:
+                self._diary.violation(f"{each.kind}: the NRTs took {each.seconds:.2f} s, over {limit:g} s")
+        everyone = self._roster.everyone()
+        return Summary(
+            seconds=time.time() - self._diary.began,
+            faults=self._faults,
+            pods=Counter(
+                created=len(everyone),
+                bound=sum(pod.node is not None for pod in everyone),
+                ran=sum(pod.running for pod in everyone),
+                refused=len(self._verdicts),
+            ),
+            excused=Counter(filter(None, self._verdicts.values())),
+            exclusive_grants=sum(len(each.exclusive) for each in self._containers()),
+            expired_watches=self._injector.expired_watches,
+            recoveries=self._injector.recoveries,
+            trends=trends,
+        )
+
+
+def _tracebacks(process: Process) -> int:
+    return process.log.read_text().count("Traceback (most recent call last)")
