@@ -131,8 +131,10 @@ def _local(root: Path | None, config_file: Path | None) -> tuple[str, list[Findi
     if config_file is None:
         # The defaults would be this machine's kubelet, which need not be the root's.
         default = config.kubelet
-        folders = (str(root / each.lstrip("/")) for each in (default.root_dir, default.device_plugin_dir))
-        config = replace(config, kubelet=agent_config.KubeletConfig(*folders))
+        own, plugins = (
+            str(root / each.lstrip("/")) for each in (default.root_dir, default.device_plugin_dir)
+        )
+        config = replace(config, kubelet=replace(default, root_dir=own, device_plugin_dir=plugins))
     machine = once.remembered_machine(config, inspect.trusted_library(root, config.gpu.driver_root))
     return "this node" if root == Path("/") else f"the node under {root}", local.findings(config, machine)
 

@@ -15,6 +15,6 @@ def check(limit: int, who: str) -> Iterator[Finding]:
         yield Finding(
             "memlock",
             "warning",
-            f"{who} can lock only {quantity.render_bytes(max(limit, 0))} bytes, so registering memory "
+            f"{who} may lock only {quantity.render_bytes(max(limit, 0))} of memory, so registering more "
             "fails and NCCL may fall back to TCP",
         )

@@ -29,11 +29,12 @@ def manifest(
     """The whole object. `kept` is its present metadata, where other tools may have labels."""
     metadata = {key: value for key, value in kept.items() if key != "managedFields"} | {"name": name}
     fingerprint = topology.attribute_map()[schema.FINGERPRINT]
-    metadata["annotations"] = {**kept.get("annotations", {}), schema.FINGERPRINT_ANNOTATION: fingerprint}
-    if checkup is None:
-        metadata["annotations"].pop(CHECKUP, None)
-    else:
-        metadata["annotations"][CHECKUP] = checkup
+    annotations = {
+        **kept.get("annotations", {}),
+        schema.FINGERPRINT_ANNOTATION: fingerprint,
+        CHECKUP: checkup,
+    }
+    metadata["annotations"] = {key: value for key, value in annotations.items() if value is not None}
     if node:
         others = [owner for owner in kept.get("ownerReferences", ()) if owner.get("kind") != "Node"]
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.metadata.uid}

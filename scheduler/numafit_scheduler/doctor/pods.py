@@ -52,10 +52,11 @@ def _holds_roce(pod: Pod, topology: Topology) -> bool:
 
 
 def _network(pod: Pod) -> Iterator[Finding]:
-    if not (pod.wants_networks or pod.has_networks):
+    # A DRA driver can bring an interface too.
+    if not (pod.wants_networks or pod.has_claims):
         message = "pods hold a RoCE HCA with neither the host's network nor a second one, so they have no GID"
         yield Finding("pod-netdev", "warning", message)
-    elif pod.phase == "Running" and not pod.has_networks:
+    elif pod.wants_networks and pod.phase == "Running" and not pod.has_networks:
         message = "pods hold a RoCE HCA and ask for a second network, but Multus has not reported one"
         yield Finding("pod-netdev", "warning", message)
     for variable in {variable for container in pod.containers for variable in container.gid_variables}:
@@ -67,7 +68,7 @@ def check_closely(snapshot: Snapshot, pod: Pod) -> list[Finding]:
     topology = snapshot.topology(pod.node)
     if topology is None:
         why = "its node has no agent's NodeResourceTopology" if pod.node else "the pod has no node yet"
-        return unchecked(why, "memlock", "pod-netdev", "roce-gid")
+        return unchecked(why, "pod-scheduler", "memlock", "pod-netdev", "roce-gid")
     facts = topology.facts
     users = [each for each in pod.containers if each.devices.intersection(facts.rdma)]
     found = []

@@ -141,6 +141,8 @@ class Pod(Struct, frozen=True, kw_only=True, gc=False):
     host_network: bool = False
     wants_networks: bool = False
     has_networks: bool = False
+    """Multus has reported some, if only the first."""
+    has_claims: bool = False
 
     @property
     def finished(self) -> bool:
@@ -169,8 +171,8 @@ def _pod(pod: _Pod) -> Pod:
         containers=tuple(each for each in containers if each),
         host_network=spec.host_network,
         wants_networks=any(map(metadata.annotations.get, _NETWORKS)),
-        # A DRA driver can bring an interface too.
-        has_networks=any(map(metadata.annotations.get, _NETWORK_STATUS)) or bool(spec.resource_claims),
+        has_networks=any(map(metadata.annotations.get, _NETWORK_STATUS)),
+        has_claims=bool(spec.resource_claims),
     )
 
 
