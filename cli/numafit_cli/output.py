@@ -39,7 +39,10 @@ def print_document(value: object, style: DocumentFormat) -> None:
     if style is DocumentFormat.JSON:
         print_json(value)
     else:
-        sys.stdout.write(msgspec.yaml.encode(value).decode())
+        import yaml
+
+        # In ASCII, with escapes for all else.
+        sys.stdout.write(yaml.safe_dump(msgspec.to_builtins(value), sort_keys=False))
 
 
 def _escaped(match: re.Match[str]) -> str:

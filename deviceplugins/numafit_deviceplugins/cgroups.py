@@ -11,7 +11,7 @@ from numafit.errors import NumafitError
 from numafit_deviceplugins.config import UNLIMITED
 from numafit_deviceplugins.limits import Amounts
 
-_WORD = re.compile(r"[\w.:@+-]+", re.ASCII)
+_WORD = re.compile(r"[\w.:@+-]{1,63}", re.ASCII)
 _LINE = re.compile(r"^(\S+) hca_handle=([0-9]{1,20}|max) hca_object=([0-9]{1,20}|max) *$", re.MULTILINE)
 # How deep the kubelet's --cgroup-root may lie.
 _MOST_LEVELS = 4

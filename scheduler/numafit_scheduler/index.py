@@ -7,7 +7,7 @@ are alike. A node's change costs each shape one new estimate, when that shape is
 import bisect
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from functools import lru_cache
 from weakref import WeakValueDictionary
 
@@ -47,6 +47,11 @@ class _Key(Struct, frozen=True, cache_hash=True):
     """Hashing a state is slow, and a weak dictionary would do it three times."""
 
     parts: tuple[object, ...]
+
+
+class _GivenUp(Struct):
+    verdict: Refused
+    tries: int = 1
 
 
 class Likeness:
@@ -98,6 +103,7 @@ class Index:
         """By what was looked for (`rank` or `verdict`) and `hit` or `miss`."""
         self._barred: dict[str, frozenset[Demand]] = {}
         self._alike: WeakValueDictionary[_Key, Likeness] = WeakValueDictionary()
+        self._given_up: dict[tuple[Demand, Hashable], _GivenUp] = {}
         self._rankings: OrderedDict[tuple[Demand, Strategy], _Ranking] = OrderedDict()
 
     def likeness(self, state: NodeState) -> Likeness:
@@ -130,7 +136,27 @@ class Index:
         if verdict is None:
             if len(likeness.verdicts) >= _VERDICTS_KEPT:
                 del likeness.verdicts[next(iter(likeness.verdicts))]
-            verdict = likeness.verdicts[demand] = contained(likeness.state, demand)
+            verdict = likeness.verdicts[demand] = self._sparingly(likeness, demand)
+        return verdict
+
+    def _sparingly(self, likeness: Likeness, demand: Demand) -> Verdict:
+        """Giving up takes the model its whole budget, which one pod must not cost on each of 5,000 nodes.
+
+        So on machines of that make, the shape gets only the 2nd, 4th, 8th... try, until one admits it.
+        """
+        earlier = self._given_up.get((demand, _make(likeness))) if self._given_up else None
+        if earlier:
+            earlier.tries += 1
+            if earlier.tries.bit_count() > 1:
+                return earlier.verdict
+        verdict = contained(likeness.state, demand)
+        if isinstance(verdict, Admitted):
+            if earlier:
+                del self._given_up[demand, _make(likeness)]
+        elif verdict.undecided and not (earlier or demand.unjudged):
+            if len(self._given_up) >= _RANKINGS_KEPT:
+                del self._given_up[next(iter(self._given_up))]
+            self._given_up[demand, _make(likeness)] = _GivenUp(verdict)
         return verdict
 
     def after(self, likeness: Likeness, demand: Demand) -> Likeness:
@@ -242,6 +268,12 @@ class Index:
         self.lookups["rank", "miss"] += misses
         self.lookups["rank", "hit"] += len(self.nodes) - misses
         return ranking
+
+
+def _make(likeness: Likeness) -> Hashable:
+    """Its hardware but for the amounts of memory, which differ by a few pages."""
+    hardware = likeness.room.hardware
+    return hardware.kind, hardware.cpus, hardware.resources, hardware.zone_ids
 
 
 def contained(state: NodeState, demand: Demand) -> Verdict:

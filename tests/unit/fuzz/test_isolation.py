@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from numafit import limits
-from numafit.admission import admit
+from numafit.admission import admit, model
 from numafit.errors import InputError, NumafitError
 from numafit.kube import client
 from numafit.node import Device, Resource
@@ -22,11 +22,11 @@ from numafit_agent import objects as agent_objects
 from numafit_agent.exporter import census
 from numafit_cli import explain as explain_text
 from numafit_cli import nodes as nodes_text
-from numafit_scheduler import binder, metrics, objects
+from numafit_scheduler import binder, index, metrics, objects
 from numafit_scheduler.explain import report, usage, view
 from numafit_scheduler.explain.subject import Status, Subject
 from numafit_scheduler.extender import Extender
-from numafit_scheduler.settings import Settings
+from numafit_scheduler.settings import Settings, Strategy
 from numafit_scheduler.sources import Sources
 from tests.unit.admission import nodes as small
 from tests.unit.fuzz import samples
@@ -387,6 +387,22 @@ async def test_a_fault_of_the_model_costs_only_that_node(monkeypatch):
         {"odd": "numafit: the model of the kubelet failed with RecursionError"},
     )
     await cluster.check_the_good_node()
+
+
+def test_a_pod_that_exhausts_the_model_does_not_do_so_on_every_node(monkeypatch):
+    monkeypatch.setattr(model, "_MOST_COURSES", 0)
+    tried_on = []
+    monkeypatch.setattr(index, "admit", lambda state, demand: tried_on.append(state) or admit(state, demand))
+    nodes = index.Index()
+    for n in range(64):
+        state = small.node("best-effort", small.foreign({(0,): 2, (1,): 2}), gibibytes=10 + n)
+        nodes.put(str(n), nodes.likeness(state))
+    tangled = small.pod(small.limits(gpu=3), init=[small.limits(gpu=4), small.limits(gpu=1)])
+    assert nodes.best(tangled, Strategy.PACK, nodes.nodes) is None
+    assert len(tried_on) == 7
+    assert nodes.best(small.pod(small.limits(gpu=1)), Strategy.PACK, nodes.nodes)
+    nodes.put("other", nodes.likeness(small.node("best-effort", small.foreign({(0,): 4}))))
+    assert nodes.best(tangled, Strategy.PACK, nodes.nodes).node == "other"
 
 
 def test_a_slot_for_each_byte_is_no_burden():
