@@ -120,7 +120,7 @@ def _valid(text: str, longest: int = _LONGEST) -> str:
 
 
 def release_request(labels: Mapping[str, str]) -> str | None:
-    """The label that asks us to let go of the GPUs: ours, or one by which the GPU Operator evicts its parts."""
+    """The label that asks us to let go of the GPUs: ours, or the GPU Operator's for its own parts."""
     if labels.get(RELEASE) == "true":
         return RELEASE
     paused = (key for key in sorted(labels) if "paused-for-" in labels[key])

@@ -9,7 +9,7 @@ from numafit_deviceplugins.config import PoolConfig
 from numafit_deviceplugins.pool import Pool
 
 _SUFFIX = "-device.json"
-# The SR-IOV plugin writes the same JSON under the same names. Readers pass over this, and a clean-up needs it.
+# The SR-IOV plugin writes the same JSON under the same names. Only a clean-up notices this ending.
 _MARK = b"\t\n"
 
 

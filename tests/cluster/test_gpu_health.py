@@ -95,6 +95,21 @@ def test_a_lost_gpu_leaves_the_others_allocatable(cluster, node):
     wait_for_unhealthy(node)
 
 
+@pytest.mark.parametrize(
+    ("label", "value"),
+    [("numafit.io/release-gpus", "true"), ("nvidia.com/gpu.deploy.dcgm", "paused-for-driver-upgrade")],
+)
+def test_a_label_makes_the_agent_let_go_of_the_gpus_and_still_serve_them(cluster, node, label, value):
+    cluster.api.patch(f"{NODES}/n0", {"metadata": {"labels": {label: value}}})
+    try:
+        wait_for(lambda: not psutil.Process(node.agent.pid).children(), "the NVML helper to end")
+        wait_for(lambda: label in node.agent.log.read_text(), "the reason to be logged")
+        wait_for_unhealthy(node)
+    finally:
+        cluster.api.patch(f"{NODES}/n0", {"metadata": {"labels": {label: None}}})
+    wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 8, "every GPU to be watched again")
+
+
 def test_labels_are_written_once_restored_and_give_way(cluster, node):
     def labels():
         return node.api_object()["metadata"]["labels"]

@@ -12,7 +12,7 @@ import pyudev
 
 from numafit.errors import NumafitError
 from numafit_lab import pods
-from numafit_lab.api import NODES, NRTS, PODS, Api, ApiError
+from numafit_lab.api import NODES, PODS, ApiError
 from numafit_lab.cluster import Cluster, wait_for
 from numafit_lab.machines import GIB, Machine, numa_nodes
 
@@ -139,14 +139,7 @@ def test_a_plugin_and_its_pods_outlive_a_kubelet(cluster):
     wait_for(node.device_ids, "the devices to go", until=lambda ids: not ids)
 
 
-def test_agents_have_only_their_own_rights(cluster):
-    plane = cluster.control_plane
-    agent = Api(cluster.api.url, plane.agent_token, plane.ca_file)
-    assert len(agent.list(NODES)) == 2
-    assert agent.list(NRTS) == []
-    for call in (lambda: agent.list("/api/v1/secrets"), lambda: agent.delete(f"{NRTS}/n0")):
-        with pytest.raises(ApiError, match="403"):
-            call()
+def test_the_kubelet_checks_the_agents_token(cluster):
     with pytest.raises(OSError, match="401"):
         configz(cluster.node("n0"), "wrong")
 

@@ -1,0 +1,267 @@
+"""What the chart renders. tests/cluster/test_chart.py installs it."""
+
+import re
+
+import pytest
+import yaml
+
+from daemonset import generate
+from numafit import settings
+from numafit_agent import paths
+from numafit_agent.config import Config
+from numafit_lab import companion
+from tests.chart import CHART, ROOT, RefusedError, helm, render
+
+GPU_POOL = {"resource": "nvidia.com/gpu", "devices": "gpu"}
+SHARED_POOL = {"resource": "rdma/hca", "devices": "rdma", "mode": "shared"}
+EVERYWHERE = {"/sys/bus", "/sys/class", "/sys/devices", "/sys/module", "/proc/driver", "/dev"}
+EVERYWHERE |= {"/proc/sys/kernel/random", "/var/lib/kubelet"}
+STATE, PLUGINS, CDI = "/var/run/numafit", "/var/lib/kubelet/device-plugins", "/var/run/cdi"
+CGROUPS, DEVICE_INFO = "/sys/fs/cgroup", "/var/run/k8s.cni.cncf.io/devinfo/dp"
+
+
+@pytest.fixture(scope="module")
+def default():
+    return render()
+
+
+def pod_of(objects, name="numafit-agent", kind="DaemonSet"):
+    return objects[kind, name]["spec"]["template"]["spec"]
+
+
+def host_access(pod):
+    """The host's paths that are only read, and those that are written."""
+    sources = {each["name"]: each["hostPath"]["path"] for each in pod["volumes"] if "hostPath" in each}
+    mounts = [each for each in pod["containers"][0]["volumeMounts"] if each["name"] in sources]
+    assert {each["name"] for each in mounts} == sources.keys()
+    written = {sources[each["name"]] for each in mounts if not each.get("readOnly")}
+    return set(sources.values()) - written, written
+
+
+def config_of(objects, name="numafit-agent"):
+    return settings.parse(objects["ConfigMap", name]["data"]["agent.yaml"].encode(), Config, source=name)
+
+
+def rights(role):
+    return {(verb, kind) for rule in role["rules"] for verb in rule["verbs"] for kind in rule["resources"]}
+
+
+def test_generated_files_are_current():
+    expected = generate.chart_files() | generate.manifests()
+    assert [path for path, text in expected.items() if path.read_text() != text] == [], "run `make manifests`"
+    assert set(ROOT.glob("daemonset/manifests/**/*.yaml")) <= expected.keys()
+
+
+def test_the_chart_passes_lint_and_has_the_products_version():
+    helm("lint", "--strict", CHART)
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+@pytest.mark.parametrize(
+    ("agent", "read", "written", "traits"),
+    [
+        ({}, {"/usr", "/etc/cdi"}, {PLUGINS, CDI, CGROUPS, DEVICE_INFO, "/dev"}, {"privileged", "network"}),
+        ({"config": {"pools": []}}, {PLUGINS}, set(), set()),
+        ({"config": {"pools": [SHARED_POOL]}}, set(), {PLUGINS, CDI, CGROUPS}, {"network"}),
+        ({"config": {"pools": [SHARED_POOL], "rdma": {"limits": False}}}, set(), {PLUGINS, CDI}, {"network"}),
+        ({"config": {"pools": [SHARED_POOL | {"limits": "off"}]}}, set(), {PLUGINS, CDI}, {"network"}),
+        (
+            {"config": {"pools": [SHARED_POOL | {"limits": "required"}], "rdma": {"limits": "off"}}},
+            set(),
+            {PLUGINS, CDI, CGROUPS},
+            {"network"},
+        ),
+        (
+            {"config": {"pools": [GPU_POOL], "gpu": {"libraries": "env"}}, "runtimeClassName": "nvidia"},
+            {"/usr"},
+            {PLUGINS, CDI},
+            set(),
+        ),
+        ({"config": {"pools": [GPU_POOL]}, "privileged": False}, {"/usr", "/etc/cdi"}, {PLUGINS, CDI}, set()),
+    ],
+)
+def test_a_feature_that_is_off_has_no_access_to_the_host(agent, read, written, traits):
+    objects = render({"agent": agent})
+    pod = pod_of(objects)
+    context = pod["containers"][0]["securityContext"]
+    assert host_access(pod) == ((EVERYWHERE | read) - written, {STATE} | written)
+    assert pod.get("hostNetwork", False) == ("network" in traits)
+    assert context.get("privileged", False) == ("privileged" in traits)
+    assert "privileged" in traits or context["capabilities"] == {"drop": ["ALL"]}
+    assert not {"hostPID", "hostIPC"} & pod.keys()
+    has_gpus = any(pool.devices == "gpu" for pool in config_of(objects).pools)
+    assert (("patch", "nodes") in rights(objects["ClusterRole", "numafit-agent"])) == has_gpus
+    assert config_of(objects).gpu.labels == has_gpus
+
+
+def test_a_feature_that_is_off_has_no_rights(default):
+    less = render({"agent": {"config": {"gpu": {"labels": False}, "kubelet": {"configSource": "file"}}}})
+    role = "ClusterRole", "numafit-agent"
+    assert rights(default[role]) - rights(less[role]) == {("patch", "nodes"), ("get", "nodes/configz")}
+
+
+def test_every_mount_and_right_has_its_reason_in_the_manual(default):
+    rows = [line for line in (ROOT / "docs/security.md").read_text().splitlines() if line.startswith("| ")]
+    for path in set().union(*host_access(pod_of(default))):
+        assert any(f"`{path}`" in row for row in rows), path
+    for (kind, _), role in default.items():
+        for verb, resource in rights(role) if kind.endswith("Role") else ():
+            assert resource != "nodes/proxy"
+            assert any(f"`{resource}`" in row and f"`{verb}`" in row for row in rows), (verb, resource)
+        if kind == "ClusterRoleBinding" and (stock := role["roleRef"]["name"]).startswith("system:"):
+            assert any(f"`{stock}`" in row for row in rows), stock
+
+
+def test_every_value_is_in_the_manual():
+    manual = (ROOT / "docs/install.md").read_text()
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    names = [
+        f"{key}.{inner}" if inner else key
+        for key, value in values.items()
+        for inner in (value if isinstance(value, dict) else [None])
+    ]
+    assert [name for name in names if not re.search(rf"`({name}|\.{name.split('.')[-1]})`", manual)] == []
+
+
+def test_the_hosts_paths_are_mounted_where_the_agent_looks():
+    objects = render("""
+agent:
+  config:
+    stateDir: /run/state/
+    listen: 127.0.0.1:9000
+    kubelet: {rootDir: /data/kubelet, configFile: /etc/kubernetes/kubelet.json, configDir: /etc/kubelet.d}
+    gpu: {driverRoot: /run/nvidia/driver, toolkitSpecDirs: /opt/cdi}
+    cdi: {dir: /run/cdi}
+""")
+    pod, config = pod_of(objects), config_of(objects)
+    (container,) = pod["containers"]
+    sources = {each["name"]: each.get("hostPath", {}).get("path") for each in pod["volumes"]}
+    seen = {each["mountPath"]: sources[each["name"]] for each in container["volumeMounts"]}
+    folders, kubelet = paths.of(config), config.kubelet
+    wanted = {
+        folders.state: "/run/state",
+        folders.cdi: "/run/cdi",
+        folders.cgroups: CGROUPS,
+        folders.device_info: DEVICE_INFO,
+        folders.toolkit_specs[0]: "/opt/cdi",
+        kubelet.root_dir: "/data/kubelet",
+        kubelet.device_plugin_dir: PLUGINS,
+        kubelet.config_file: "/etc/kubernetes/kubelet.json",
+        kubelet.config_dir: "/etc/kubelet.d",
+        config.root + config.gpu.driver_root: "/run/nvidia/driver",
+    }
+    assert {path: seen.get(str(path)) for path in wanted} == wanted
+    assert "/usr" not in sources.values()
+    assert container["ports"][0]["containerPort"] == 9000
+    assert container["readinessProbe"]["httpGet"]["host"] == "127.0.0.1"
+
+
+def test_a_config_means_the_same_through_helm():
+    text = (
+        (ROOT / "examples/agent.yaml").read_text()
+        + """
+  - resource: example.com/big
+    devices: rdma
+    mode: shared
+    limits: required
+    hcaObjects: 2147483647
+    select: {deviceIds: "0x1017", names: ["{{.Release.Name}}", "yes"], function: physical}
+  - {resource: example.com/none, devices: rdma, mode: all, limits: off, select: {function: physical}}
+gpu: {ignoredXids: 94, probeSeconds: 0.5}
+"""
+    ).replace("    devices: gpu\n", "    devices: gpu\n    select: {indexes: [0, 1]}\n")
+    indented = "".join(f"    {line}\n" for line in text.splitlines())
+    direct = settings.parse(text.encode(), Config, source="direct")
+    through = config_of(render(f"agent:\n  config:\n{indented}"))
+    assert (through.pools, through.gpu.ignored_xids, through.gpu.probe_seconds) == (direct.pools, (94,), 0.5)
+
+
+def test_a_group_overrides_the_common_values_and_rolls_alone():
+    def groups(slots):
+        ib = {
+            "config": {"pools": [SHARED_POOL | {"slots": slots}]},
+            "resources": {"limits": {"memory": "1Gi"}},
+        }
+        named = {"cpu": {"config": {"pools": []}}, "ib": ib, "1": {"config": {"gpu": {"labels": False}}}}
+        common = {"resyncSeconds": 7, "gpu": {"labels": True}, "pools": [GPU_POOL]}
+        return render({"agent": {"config": common, "groups": named}})
+
+    before, after = groups(10), groups(20)
+    configs = {name: config_of(after, f"numafit-agent{name}") for name in ("", "-cpu", "-ib", "-1")}
+    assert [len(each.pools) for each in configs.values()] == [1, 0, 1, 1]
+    assert [each.gpu.labels for each in configs.values()] == [True, False, False, False]
+    assert {each.resync_seconds for each in configs.values()} == {7}
+    resources = pod_of(after, "numafit-agent-ib")["containers"][0]["resources"]
+    assert (resources["limits"], "memory" in resources["requests"]) == ({"memory": "1Gi"}, True)
+    rolled = [name for kind, name in after if kind == "DaemonSet" and after[kind, name] != before[kind, name]]
+    assert rolled == ["numafit-agent-ib"]
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("agent: {confg: {}}", "confg"),
+        ("agent: {config: {kubelet: {root_dir: /x}}}", "root_dir"),
+        ("agent: {config: {kubelet: {rootDir: var/lib}}}", "rootDir"),
+        ("agent: {config: {nodeName: n0}}", "nodeName"),
+        ("agent: {config: {pools: [{resource: a/b}]}}", "devices"),
+        (
+            "agent: {config: {pools: [{resource: a/b, devices: rdma, select: {deviceIds: 0x1017}}]}}",
+            "deviceIds",
+        ),
+        ("agent: {groups: {Big_Nodes: {}}}", "Big_Nodes"),
+        ("agent: {maxUnavailable: 0}", "maxUnavailable"),
+        ("image: {tag: 1.10}", "tag"),
+        ("scheduler: {strategy: tight}", "strategy"),
+        ("scheduler: {name: default-scheduler}", "compete for every pod"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, named):
+    with pytest.raises(RefusedError, match=named):
+        render(values)
+
+
+@pytest.mark.parametrize(
+    ("values", "gone"),
+    [
+        ({"agent": {"enabled": False}}, lambda kind, name: "-agent" in name or kind == "DaemonSet"),
+        ({"scheduler": {"enabled": False}}, lambda kind, name: "-scheduler" in name),
+        ({"admissionPolicy": {"enabled": False}}, lambda kind, name: "AdmissionPolicy" in kind),
+        ({"cleanup": {"enabled": False}}, lambda kind, name: "-cleanup" in name),
+        ({"crds": {"install": False}}, lambda kind, name: kind == "CustomResourceDefinition"),
+    ],
+)
+def test_each_part_can_be_turned_off(default, values, gone):
+    missing = default.keys() - render(values).keys()
+    assert missing >= {key for key in default if gone(*key)} != set()
+    assert all(gone(kind, name) or "-cleanup" in name for kind, name in missing)
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "has_quota"),
+    [
+        ("v1.34.3", "v1.34.3", False),
+        ("v1.33.5-eks-113cf36", "v1.33.5", False),
+        ("1.32.4-gke.1", "v1.32.4", True),
+    ],
+)
+def test_kube_scheduler_has_the_clusters_version(version, tag, has_quota):
+    objects = render(None, f"--kube-version={version}")
+    assert pod_of(objects, "numafit-scheduler", "Deployment")["containers"][1]["image"].endswith(f":{tag}")
+    assert (("ResourceQuota", "numafit-critical-pods") in objects) == has_quota
+
+
+def test_the_chart_the_example_and_the_lab_configure_one_extender(default):
+    charts = yaml.safe_load(default["ConfigMap", "numafit-scheduler"]["data"]["kube-scheduler.yaml"])
+    example = yaml.safe_load((ROOT / "examples/kube-scheduler.yaml").read_text())
+    for key, value in companion.scheduler_config("http://127.0.0.1:9718").items():
+        assert charts[key] == example[key] == value
+
+
+def test_the_longest_names_are_valid():
+    objects = render(
+        {"agent": {"groups": {"g" * 24: {}}}, "scheduler": {"replicas": 2}}, release="r." * 26 + "r"
+    )
+    assert ("PodDisruptionBudget", "r-" * 15 + "scheduler") in objects
+    assert all(re.fullmatch("[a-z][-.a-z0-9]{0,61}[a-z0-9]", name) for _, name in objects)
