@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: test lint test-install test-differential test-kernel fuzz image demo bench setup proto lock manifests
+.PHONY: test lint test-install test-differential test-kernel fuzz soak image demo bench setup proto lock manifests
 .NOTPARALLEL:
 
 test: lint test-install
@@ -35,8 +35,12 @@ image:
 fuzz: setup
 	NUMAFIT_FUZZ=$(or $(NUMAFIT_FUZZ),20) pytest tests/unit/fuzz
 
-demo: setup
-	numafit lab demo
+SEED ?= 1
+MINUTES ?= 20
+soak: setup
+	python -m numafit_lab.soak --seed $(SEED) --minutes $(MINUTES)
+
+demo: setup	numafit lab demo
 
 bench: setup
 	for part in agent plugins pairing admission placement scale simulate; do python -m benchmarks.$$part || exit; done
