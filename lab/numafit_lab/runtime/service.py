@@ -72,10 +72,10 @@ class RuntimeService(RuntimeServiceServicer):
         self._journalled: list[_Container] = []
 
     def lifetimes(self) -> list[tuple[float, float]]:
-        """For each line of the journal, when that container was created and when it ended, or infinity."""
+        """For each line of the journal, when that container started and ended; infinity for not yet."""
         with self._lock:
             statuses = [each.status for each in self._journalled]
-            return [(each.created_at / 1e9, each.finished_at / 1e9 or math.inf) for each in statuses]
+            return [(s.started_at / 1e9 or math.inf, s.finished_at / 1e9 or math.inf) for s in statuses]
 
     def running(self, namespace: str, pod: str) -> dict[str, str]:
         """Container name -> id. An id changes when its container is restarted."""

@@ -1,6 +1,7 @@
 """What the runtime was told to give each container, and whether two held one exclusive device at once."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -26,6 +27,8 @@ def of(node: Node) -> list[Container]:
     return [
         Container(node.name, each["pod"], each["container"], *life, exclusive.intersection(each["devices"]))
         for each, life in zip(records, lifetimes, strict=False)
+        # A kubelet that is killed between creating a container and starting it makes another.
+        if life[0] < math.inf
     ]
 
 
