@@ -1,0 +1,52 @@
+"""The manual's recipe for extending a cluster's default scheduler, taken from the page itself."""
+
+import os
+import re
+import subprocess
+import sys
+
+import yaml
+
+from numafit_lab import credentials, pods, ports
+from numafit_lab.api import PODS
+from numafit_lab.cluster import wait_for
+from numafit_lab.process import Process
+from tests.chart import ROOT
+
+KUBECONFIG = "/etc/kubernetes/scheduler.conf"
+
+
+def test_the_recipe_works_with_kube_schedulers_own_rights(start_cluster):
+    cluster = start_cluster(scheduler=False, controller_manager=False)
+    api, plane = cluster.api, cluster.control_plane
+    kubeconfig = cluster.folder / "scheduler.conf"
+    section = (ROOT / "docs/install.md").read_text().partition("## Extending the default scheduler")[2]
+    commands, sidecar, config = re.findall(
+        r"```\w+\n(.*?)```", section.replace(KUBECONFIG, str(kubeconfig)), re.S
+    )
+
+    # The lab issues no certificates, so an account takes the place of the user system:kube-scheduler.
+    account = f"{credentials.NAMESPACE}:stock"
+    script = f"kubectl create serviceaccount stock --namespace={credentials.NAMESPACE}\n"
+    script += commands.replace("--user=system:kube-scheduler", f"--serviceaccount={account}")
+    for role in ("kube", "volume"):
+        script += f"kubectl create clusterrolebinding {role} --clusterrole=system:{role}-scheduler"
+        script += f" --serviceaccount={account}\n"
+    subprocess.run(["sh", "-ec", script], env=os.environ | cluster.environment(), check=True)
+    plane.authorize(kubeconfig, "stock")
+
+    command = [sys.executable, "-m", "numafit_cli", *yaml.safe_load(sidecar)[0]["args"]]
+    extender = Process("the sidecar", command, cluster.folder / "log", lambda: ports.healthy(9719, "/readyz"))
+    cluster.add_scheduler("default-scheduler", yaml.safe_load(config) | {"leaderElection": None})
+    assert cluster.run_pod(pods.pod("no-device", {"cpu": 1}))["status"]["phase"] == "Running"
+    try:
+        extender.start()
+        for name in ("first", "second"):
+            assert cluster.run_pod(pods.pod(name, {"nvidia.com/gpu": 3}))["status"]["phase"] == "Running"
+        api.create(PODS, pods.pod("split", {"nvidia.com/gpu": 2}))
+        wait_for(lambda: "wants 2 in one NUMA zone" in str(api.get(f"{PODS}/split")["status"]), "the reason")
+        cluster.delete_pod("first")
+        wait_for(lambda: api.get(f"{PODS}/split")["status"]["phase"] == "Running", "the pod to run")
+        assert "forbidden" not in extender.log.read_text()
+    finally:
+        extender.kill()
