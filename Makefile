@@ -40,7 +40,8 @@ MINUTES ?= 20
 soak: setup
 	python -m numafit_lab.soak --seed $(SEED) --minutes $(MINUTES)
 
-demo: setup	numafit lab demo
+demo: setup
+	numafit lab demo
 
 bench: setup
 	for part in agent plugins pairing admission placement scale simulate; do python -m benchmarks.$$part || exit; done
