@@ -121,6 +121,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 def decode(text: bytes) -> Recording:
     """Raises InputError, naming the place."""
     text = text.removeprefix(codecs.BOM_UTF8)
+    if not text.strip():
+        raise InputError("the file is empty")
 
     def line(offset: re.Match[str]) -> str:
         return "(line {})".format(text.count(b"\n", 0, int(offset[1])) + 1)

@@ -66,12 +66,25 @@ def text_of(data: bytes, source: str) -> str:
 def describe_syntax_error(error: yaml.YAMLError, source: str) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         problem = error.problem or ""
+        if (line := _no_break_space_near(error.problem_mark)) is not None:
+            return f"{source}:{line}: not valid YAML: a no-break space stands here; retype the line's spaces"
         if "'\\t'" in problem:
             problem = "a tab stands here; YAML takes only spaces"
         elif error.context and error.context_mark:
             problem += f" ({error.context} from line {error.context_mark.line + 1})"
         return f"{source}:{error.problem_mark.line + 1}: not valid YAML: {problem}"
     return f"{source}: not valid YAML: {str(error).splitlines()[0]}"
+
+
+def _no_break_space_near(mark: yaml.Mark) -> int | None:
+    """Text pasted from a web page has them. The parser stumbles on that line or the next."""
+    text, at = mark.buffer or "", mark.pointer or 0
+    lines = text[:at].rsplit("\n", 2)[-2:]
+    lines[-1] += text[at:].partition("\n")[0]
+    found = (
+        n for n, line in enumerate(lines, mark.line + 2 - len(lines)) if re.search("(^ *|[:-])\xa0", line)
+    )
+    return next(found, None)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -22,7 +22,7 @@ class _Composer(Composer):
         self._sizes: dict[str, int] = {}
         return super().compose_document()
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[attr-defined]
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
@@ -35,6 +35,9 @@ class _Composer(Composer):
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode) and not node.value.isascii():
+            # JSON spells some characters as two escapes, which PyYAML leaves apart.
+            node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         if event.anchor:
             self._sizes[event.anchor] = self._size - before
         return node

@@ -114,7 +114,7 @@ def decode(topology: schema.Topology) -> NodeState:
 
 
 def decode_zones(topology: schema.Topology, groups: Mapping[int, attributes.MemoryGroup]) -> tuple[Zone, ...]:
-    zones = []
+    zones: list[Zone] = []
     for zone in topology.zones:
         if zone.type == schema.NUMA_ZONE_TYPE:
             limits.check(len(zones) + 1, schema.ZONE_ID_LIMIT, "zones")

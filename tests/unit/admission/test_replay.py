@@ -101,7 +101,7 @@ def test_an_unknown_option_is_reported(replay):
 @pytest.mark.parametrize(
     ("recording", "expected"),
     [
-        (b"", "truncated"),
+        (b"", "the file is empty"),
         (b"\xff\xfe{}", "malformed"),
         (b'{"steps":\n[],}', "trailing comma in object (line 2)"),
         (b"[]", "Expected `object`"),

@@ -173,6 +173,23 @@ def test_a_manifest_that_is_taken_has_a_demand(data):
             msgspec.json.encode(subject)
 
 
+@pytest.mark.parametrize(
+    ("text", "line"), [("root:\xa0/a\nlisten: a\n", 1), ("log:\n  level: info\nroot:\xa0/a\nlisten: a\n", 3)]
+)
+def test_a_no_break_space_is_named_with_its_line(text, line):
+    with pytest.raises(InputError, match=f"f:{line}: not valid YAML: a no-break space"):
+        settings.parse(text.encode(), Config, source="f")
+
+
+def test_a_character_that_json_spells_as_two_escapes():
+    assert settings.parse(encoded({"root": "/\U00020bb7"}), Config, source="f").root == "/\U00020bb7"
+
+
+def test_an_empty_recording_is_called_that():
+    with pytest.raises(InputError, match="the file is empty"):
+        recording.decode(b"\n")
+
+
 def test_a_time_of_day_is_text_as_it_is_for_kubectl():
     text = "kind: Pod\nmetadata: {annotations: {at: 12:30}}\nspec: {containers: [{name: a}]}"
     assert manifests.parse(text.encode(), "pod.yaml").subjects[0].annotations == {"at": "12:30"}
