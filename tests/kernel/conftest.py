@@ -40,13 +40,15 @@ def start_pod(guest, agent):
     workloads.remove(*started)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    # Tests with a guest of their own come last, or the shared one would have to boot twice.
+    items.sort(key=lambda item: hasattr(item, "callspec") and "guest" in item.callspec.params)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed and (guest := getattr(item, "funcargs", {}).get("guest")):
-        report.sections.append(("console", guest.machine.log_tail(80)))
-        for service in guest.services:
-            report.sections.append((service.name, service.log_tail(40 if service.name == "agent" else 10)))
-        for log in sorted(guest.share.glob("pods/*/*/*.log")):
-            report.sections.append((str(log.relative_to(guest.share)), log.read_text()[-2000:]))
+        report.sections.extend(guest.logs())
     return report

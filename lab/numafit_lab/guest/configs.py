@@ -7,11 +7,26 @@ from numafit_lab.guest.qemu import SHARE
 POD_LOGS = "pods"
 """In the shared folder, so that waiting for a pod's output costs the guest nothing."""
 
+_PODS = "10.244.0.0/24"
+_API_SERVICE = "10.96.0.1"
+
 CNI: Json = {
     "cniVersion": "1.0.0",
     "name": "pods",
-    "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}],
+    "plugins": [
+        {"type": "ptp", "ipam": {"type": "host-local", "subnet": _PODS, "routes": [{"dst": "0.0.0.0/0"}]}}
+    ],
 }
+
+
+def api_route(url: str) -> str:
+    """A script that does for the Service `kubernetes` what kube-proxy would."""
+    rule = f"-d {_API_SERVICE} -p tcp --dport 443 -j DNAT --to-destination {url.removeprefix('https://')}"
+    return f"""\
+iptables -t nat -A PREROUTING {rule}
+iptables -t nat -A OUTPUT {rule}
+iptables -t nat -A POSTROUTING -s {_PODS} ! -d {_PODS} -j MASQUERADE
+"""
 
 
 def containerd(cgroup_driver: str) -> str:

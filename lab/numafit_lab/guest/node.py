@@ -4,7 +4,7 @@ import json
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -15,7 +15,7 @@ from numafit.errors import NumafitError
 from numafit_lab import credentials, entry, isolation, ports
 from numafit_lab.api import NODES, Json
 from numafit_lab.control_plane import ControlPlane
-from numafit_lab.guest import busybox, configs, qemu, rdma
+from numafit_lab.guest import busybox, configs, image_store, qemu, rdma
 from numafit_lab.guest.disk import Disk
 from numafit_lab.guest.service import Service
 from numafit_lab.guest.shell import Shell
@@ -32,8 +32,7 @@ _TIMEOUT_SECONDS = 300
 class Guest:
     """Entering it starts etcd and the API server in the lab, and containerd and the kubelet in the guest.
 
-    It works only inside the lab's namespaces. Nothing of numafit runs until it is started or installed, and
-    the controller manager and schedulers are left to `control_plane`.
+    It works only inside the lab's namespaces. Nothing of numafit runs until it is started or installed.
     """
 
     name = "guest"
@@ -47,7 +46,14 @@ class Guest:
         cores_per_numa_node: int = 2,
         kubelet_config: Mapping[str, Any] | None = None,
         forward: Sequence[int] = (AGENT_PORT,),
+        whole_cluster: bool = False,
+        images: Path | None = None,
     ) -> None:
+        """A `whole_cluster` is one to install into: it runs the controllers and the default scheduler, gives
+        pods tokens and a way to the API server, and has none of numafit's CRDs or roles.
+
+        `images` is a disk from `images.locate`.
+        """
         isolation.require_inside("Starting a guest")
         self.cgroup_version, self.cgroup_driver = cgroup_version, cgroup_driver
         self.ports = {port: ports.claim() for port in (_SSH_PORT, *forward)}
@@ -55,14 +61,18 @@ class Guest:
         self.services: list[Service] = []
         self._disk, self._cores = disk, cores_per_numa_node
         self._kubelet_config = merged(configs.kubelet(cgroup_driver), kubelet_config or {})
+        self._whole_cluster, self._images = whole_cluster, images
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         try:
             self._boot()
             self._join()
-        except BaseException:
-            self._cleanup.close()
+        except BaseException as error:
+            # The logs go with the folder.
+            with self._cleanup:
+                for name, text in self.logs():
+                    error.add_note(f"--- {name}\n{text}")
             raise
         return self
 
@@ -89,11 +99,20 @@ class Guest:
 
     def kubeconfig(self, user: str, token: str) -> str:
         """Writes a kubeconfig for use in the guest, and returns its path there."""
-        url = self.api.url.replace("127.0.0.1", qemu.HOST_ADDRESS)
         ca_file = Path(shutil.copy(self.control_plane.ca_file, self.share))
-        content = credentials.kubeconfig(url, qemu.SHARE / ca_file.name, user, token)
+        content = credentials.kubeconfig(self._api_url, qemu.SHARE / ca_file.name, user, token)
         (self.share / f"{user}.kubeconfig").write_text(yaml.safe_dump(content))
         return f"{qemu.SHARE}/{user}.kubeconfig"
+
+    def logs(self) -> Iterator[tuple[str, str]]:
+        """(name, how it ends) for QEMU's output with the console, and for each service and container."""
+        if not hasattr(self, "machine"):
+            return
+        yield "QEMU, running" if self.machine.running else "QEMU, not running", self.machine.log_tail(80)
+        for service in self.services:
+            yield service.name, service.log_tail(40 if service.name == "agent" else 10)
+        for log in sorted(self.share.glob(f"{configs.POD_LOGS}/*/*/*.log")):
+            yield str(log.relative_to(self.share)), log.read_text(errors="replace")[-2000:]
 
     def api_object(self) -> Json:
         return self.api.get(f"{NODES}/{self.name}")
@@ -134,8 +153,16 @@ class Guest:
         self.share.mkdir()
         self._shell = Shell(self._disk.tools, self.share, self.ports[_SSH_PORT])
         self.machine = qemu.machine(self._disk, self.share, self.ports, self.cgroup_version, self._cores)
-        plane = ControlPlane(self.folder / "control-plane", entry.located_programs(), qemu.HOST_ADDRESS)
+        if self._images:
+            self.machine.command += qemu.second_disk(self._images)
+        plane = ControlPlane(
+            self.folder / "control-plane",
+            entry.located_programs(),
+            qemu.HOST_ADDRESS,
+            service_accounts=self._whole_cluster,
+        )
         self.control_plane, self.api = plane, plane.api
+        self._api_url = self.api.url.replace("127.0.0.1", qemu.HOST_ADDRESS)
         self._cleanup.callback(self.api.close)
         # Killed, since systemd would wait 90 s for the pods.
         on_host = (plane.etcd, plane.apiserver, plane.controller_manager, self._shell.connection)
@@ -145,7 +172,12 @@ class Guest:
         self.machine.start(wait=False)
         plane.etcd.start()
         plane.apiserver.start()
-        plane.install()
+        if self._whole_cluster:
+            for process in (plane.controller_manager, plane.scheduler("default-scheduler", {})):
+                self._cleanup.callback(process.kill)
+                process.start()
+        else:
+            plane.install()
         try:
             self.machine.wait_ready()
         except WaitTimeoutError:
@@ -159,6 +191,11 @@ class Guest:
         self.write("/etc/cni/net.d/pods.conflist", json.dumps(configs.CNI))
         self.write("/var/lib/kubelet/config.yaml", yaml.safe_dump(self._kubelet_config))
         self.run(f"modprobe overlay\n{rdma.set_up_script()}")
+
+        if self._images:
+            self.run(image_store.MOUNT)
+        if self._whole_cluster:
+            self.run(configs.api_route(self._api_url))
 
         self.containerd = self.service(
             "runtime", ["/usr/bin/containerd"], Type="notify", Delegate="yes", KillMode="process"

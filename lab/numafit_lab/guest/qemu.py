@@ -45,6 +45,12 @@ def machine(disk: Disk, share: Path, forwards: Mapping[int, int], cgroup_version
     return Process("QEMU", command, share.with_name("console.log"), (share / "booted").exists, environment)
 
 
+def second_disk(file: Path) -> list[str]:
+    """More of the command line, for /dev/vdb. The file is not changed."""
+    drive = f"file={_escaped(file)},format=raw,if=none,id=second,snapshot=on"
+    return ["-drive", drive, "-device", "virtio-blk-pci,drive=second,bus=pcie.0"]
+
+
 def _numa_node(node: int, cores: int) -> list[str]:
     cpus = f"{node * cores}-{(node + 1) * cores - 1}"
     return [

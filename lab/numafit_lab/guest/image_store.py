@@ -1,0 +1,30 @@
+"""A disk with containerd's folder on it, and images unpacked there.
+
+The host's CPU takes seconds for this. The guest's took over five minutes for numafit's image.
+"""
+
+from pathlib import Path
+
+from numafit_lab import cache
+from numafit_lab.guest import apt, host, tools
+
+MOUNT = "mkdir -p /var/lib/containerd; mount -o noatime /dev/vdb /var/lib/containerd"
+_UNPACK = Path(__file__).with_name("files") / "unpack.sh"
+
+
+def write(archives: Path, target: Path) -> None:
+    """`archives` is a scratch folder with the images in it, as `*.tar`."""
+    programs, runtime = tools.locate(), cache.entry(f"guest-containerd-{apt.SUITE}", _fetch)
+    *loader, _ = programs.command("")
+    namespaces = ("unshare", "--mount", "--net", "--pid", "--fork", "--kill-child")
+    host.run(*namespaces, "sh", _UNPACK, archives, *loader, runtime / "usr/bin")
+    draft = archives / "store.img"
+    host.run(
+        *(*programs.command("sbin/mke2fs"), "-q", "-t", "ext4", "-d", archives / "root", draft, "4G"),
+        environment={"MKE2FS_CONFIG": str(programs.root / "etc/mke2fs.conf")},
+    )
+    draft.rename(target)
+
+
+def _fetch(folder: Path) -> None:
+    apt.Apt(folder / "apt").unpack(folder, "containerd", dependencies=False)
