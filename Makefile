@@ -5,8 +5,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 .PHONY: test lint test-install test-differential test-kernel fuzz soak image demo bench setup proto lock manifests
 .NOTPARALLEL:
 
+# The cluster tests mostly wait, so there are more workers than cores. They come first, being the longest.
+WORKERS ?= 3
 test: lint test-install
-	pytest
+	pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	ruff check

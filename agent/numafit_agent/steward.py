@@ -170,7 +170,7 @@ class Steward:
         entries = [e for e in self.issuer.ledger.read().entries if e.pod not in self.issuer.outlook.ended]
         return replace(
             self._conditions,
-            flapping=self._flapping(),
+            flapping=self._advance_damping(),
             held=frozenset((entry.resource, slot) for entry in entries for slot in entry.slots),
             toolkit=self._toolkit.read() if machine.gpus and self._config.gpu.libraries != "env" else (),
         )
@@ -210,7 +210,8 @@ class Steward:
         """The SR-IOV plugin uses the same names, while it serves the resource."""
         return device_info.is_ours([pool.config for pool in self._served()], name)
 
-    def _flapping(self) -> frozenset[str]:
+    def _advance_damping(self) -> frozenset[str]:
+        """Takes in the links' present state, and returns the devices that are not yet trusted again."""
         now, down = time.monotonic(), rdma.link_faults(self._machine).keys()
         self._links = damping.step(self._links, down, now, self._config.rdma.flap_hold_seconds)
         waits = damping.on_probation(self._links, now)

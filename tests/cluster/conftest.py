@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from numafit_lab.cluster import Cluster
+from tests.cluster import agent_checks as checks
 
 STARTED = pytest.StashKey[list[Cluster]]()
 
@@ -22,6 +23,19 @@ def start_cluster(request: pytest.FixtureRequest) -> Iterator[Callable[..., Clus
             return started[-1]
 
         yield start
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """The module's own `shared_cluster`, without the pods of earlier tests."""
+    checks.clear_pods(shared_cluster)
+    shared_cluster.wait_ready()
+    return shared_cluster
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.node("n0")
 
 
 @pytest.hookimpl(wrapper=True)

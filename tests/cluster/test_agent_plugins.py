@@ -19,18 +19,6 @@ def shared_cluster():
         yield cluster
 
 
-@pytest.fixture
-def cluster(shared_cluster):
-    checks.clear_pods(shared_cluster)
-    shared_cluster.wait_ready()
-    return shared_cluster
-
-
-@pytest.fixture
-def node(cluster):
-    return cluster.node("n0")
-
-
 def granted(cluster, name, limits):
     assert cluster.run_pod(pods.pod(name, limits))["status"]["phase"] == "Running"
     return cluster.node("n0").containers(name)[-1]

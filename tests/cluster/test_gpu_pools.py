@@ -35,18 +35,6 @@ def shared_cluster():
         yield cluster
 
 
-@pytest.fixture
-def cluster(shared_cluster):
-    checks.clear_pods(shared_cluster)
-    shared_cluster.wait_ready()
-    return shared_cluster
-
-
-@pytest.fixture
-def node(cluster):
-    return cluster.node("n0")
-
-
 def run(cluster, name, limits=None, **spec):
     assert (
         cluster.run_pod(pods.pod(name, limits, schedulerName="numafit", **spec))["status"]["phase"]
@@ -82,6 +70,8 @@ def test_a_container_on_two_gpu_pools_sees_both(cluster, node):
 
 
 def test_mig_instances_get_resources_by_profile_as_they_appear_with_their_capability_files(cluster, node):
+    if nvml.library_folder() is None:
+        pytest.skip("the stand-in libnvidia-ml needs a C compiler")
     address = node.machine.gpus[7].pci.address
     nvml.set_mig(node.root, address, profiles=("3g.40gb", "1g.10gb", "1g.10gb"))
     counts = {"nvidia.com/split": 1, SMALL: 2, LARGE: 1}

@@ -30,18 +30,6 @@ def shared_cluster():
         yield cluster
 
 
-@pytest.fixture
-def cluster(shared_cluster):
-    checks.clear_pods(shared_cluster)
-    shared_cluster.wait_ready()
-    return shared_cluster
-
-
-@pytest.fixture
-def node(cluster):
-    return cluster.node("n0")
-
-
 def run(cluster, name, limits=None, **spec):
     """The pod's containers by name, as the runtime was told to make them."""
     pod = cluster.run_pod(pods.pod(name, limits, schedulerName="numafit", **spec))
