@@ -35,7 +35,7 @@ image:
 		--build-arg VERSION=$(VERSION) --build-arg REVISION=$(shell git rev-parse HEAD 2>/dev/null) $(BUILD_FLAGS) .
 
 fuzz: setup
-	NUMAFIT_FUZZ=$(or $(NUMAFIT_FUZZ),20) pytest tests/unit/fuzz
+	NUMAFIT_FUZZ=$(or $(NUMAFIT_FUZZ),20) pytest --timeout 3600 tests/unit/fuzz
 
 SEED ?= 1
 MINUTES ?= 20
