@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -20,7 +21,7 @@ from numafit_lab.soak.diary import Diary
 from numafit_lab.soak.keeper import Keeper
 from numafit_lab.soak.plan import Fault, Kind
 from numafit_lab.soak.refusals import Cause, Loss
-from numafit_lab.waiting import NotReadyError, wait_for
+from numafit_lab.waiting import wait_for
 
 _EXPIRED = "too old resource version"
 
@@ -60,8 +61,8 @@ class Injector:
         }
         ways[fault.kind](fault)
 
-    def agrees(self, node: Node) -> bool:
-        return truth.require_agreement(node, self._devices[node.name])
+    def comparison(self, node: Node) -> truth.Comparison:
+        return truth.Comparison(node, self._devices[node.name])
 
     def _kill_agent(self, fault: Fault) -> None:
         node = self._cluster.nodes[1 + fault.pick % (len(self._cluster.nodes) - 1)]
@@ -181,24 +182,21 @@ class Injector:
             self._churn.end_one(node)
 
     def _converge(self, fault: Fault, nodes: Iterable[Node]) -> None:
-        """To be called at the moment of recovery, with the churn held: a moving target would hide a lag."""
-        began, behind = time.monotonic(), list(nodes)
-        reasons: list[str] = []
-
-        def all_agree() -> bool:
-            while behind:
-                try:
-                    self.agrees(behind[-1])
-                except NotReadyError as error:
-                    reasons.append(str(error))
-                    raise
-                behind.pop()
-            return True
-
-        wait_for(all_agree, f"the NRTs to be right after: {fault.kind}", 120)
-        self.recoveries.append(Recovery(fault.kind, time.monotonic() - began, bool(reasons)))
-        last = f"; the last difference: {reasons[-1]}" if reasons else ""
-        self._diary.note(f"NRTs right after {self.recoveries[-1].seconds:.2f} s{last}")
+        """To be called at the moment of recovery, with the churn held."""
+        began, comparisons = time.time(), [self.comparison(node) for node in nodes]
+        with ThreadPoolExecutor(len(comparisons)) as pool:
+            waits = [
+                pool.submit(_when, each.agrees, f"a right NRT after: {fault.kind}") for each in comparisons
+            ]
+        moment, last = max(
+            (wait.result(), each.difference) for wait, each in zip(waits, comparisons, strict=True)
+        )
+        self.recoveries.append(
+            Recovery(fault.kind, moment - began, any(each.difference for each in comparisons))
+        )
+        self._diary.note(f"NRTs right after {moment - began:.2f} s")
+        if last:
+            self._diary.note(f"the last difference: {last}", quiet=True)
 
 
 def _when(condition: Callable[[], object], what: str) -> float:

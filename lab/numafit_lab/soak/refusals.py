@@ -1,33 +1,22 @@
-"""The pods that kubelets refused, and whether the evidence puts each beyond numafit's promise."""
+"""Whether the evidence puts a refusal beyond numafit's promise."""
 
 import enum
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
 from numafit.workload import HCA
 from numafit_lab.soak.containers import Container
+from numafit_lab.soak.kubelet_log import KubeletLog, Refusal
 from numafit_lab.soak.roster import Pod
-
-_DENIAL = re.compile(
-    r'^I(?P<time>\d{4} [\d:.]+) .*"Pod admission denied" .*\bpod="default/(?P<pod>[^"]+)" (?P<why>.*)', re.M
-)
 
 
 class Cause(enum.StrEnum):
     PLUGIN_KILLED = "bound before the Node showed that its plugin was dead"
     KUBELET_RESTARTED = "not running when a restarted kubelet admitted it, ahead of the plugins"
+    PODS_REVIVED = "a restarted kubelet first gave room back to a pod that had ended"
     DEVICE_FAILED = "bound before the NRT showed that a link was down"
     POD_ENDED = "of several containers, and another pod ended unannounced between bind and admission"
-
-
-class Refusal(Struct, frozen=True):
-    pod: str
-    node: str
-    at: float
-    why: str
 
 
 class Loss(Struct, frozen=True):
@@ -42,19 +31,9 @@ class Loss(Struct, frozen=True):
     """When the kubelet had all devices again."""
 
 
-def in_log(node: str, log: str, not_before: float) -> Iterator[Refusal]:
-    """The kubelet's log also has the refusals that an outage or a deletion kept from the API server."""
-    year = datetime.fromtimestamp(not_before).year
-    for line in _DENIAL.finditer(log):
-        at = datetime.strptime(f"{year}{line['time']}", "%Y%m%d %H:%M:%S.%f")
-        if at.month < datetime.fromtimestamp(not_before).month:
-            at = at.replace(year=year + 1)
-        if at.timestamp() >= not_before:
-            yield Refusal(line["pod"], node, at.timestamp(), line["why"])
-
-
 def cause_of(
     refusal: Refusal,
+    log: KubeletLog,
     pods: Mapping[str, Pod],
     containers: Sequence[Container],
     losses: Iterable[Loss],
@@ -64,22 +43,37 @@ def cause_of(
     pod = pods.get(refusal.pod)
     if pod is None or pod.bound_at is None:
         return None
-    here = [each for each in containers if each.node == refusal.node]
+    here = [each for each in containers if each.node == refusal.node and each.began < refusal.at]
     own = [each for each in here if each.pod == pod.name]
-    if pod.apps <= {each.name for each in own if each.began < refusal.at < each.ended}:
+    if pod.apps <= {each.name for each in own if refusal.at < each.ended}:
         return None
+    decided_at = pod.bound_at - lag_seconds
     for loss in losses:
-        if (
-            loss.node == refusal.node
-            and loss.began <= refusal.at <= loss.ended
-            and pod.bound_at <= loss.shown + lag_seconds
-            and (HCA in pod.devices if loss.cause is Cause.DEVICE_FAILED else pod.devices)
-        ):
-            return loss.cause
-    if pod.containers > 1 and not own:
-        for other in here:
-            if other.name in pods[other.pod].apps and pod.bound_at - lag_seconds < other.ended < refusal.at:
-                announced = pods[other.pod].deleted_at
-                if announced is None or announced > min(other.ended, pod.bound_at - lag_seconds):
-                    return Cause.POD_ENDED
+        if loss.node == refusal.node and loss.began <= refusal.at <= loss.ended and decided_at <= loss.shown:
+            if _lacked_devices(refusal, log, pod, loss):
+                return loss.cause
+            if loss.cause is Cause.KUBELET_RESTARTED and _revived(refusal, log, here, loss):
+                return Cause.PODS_REVIVED
+    apps = (each for each in here if each.pod in pods and each.name in pods[each.pod].apps)
+    for other in apps if pod.containers > 1 and not own else ():
+        announced = pods[other.pod].deleted_at
+        if decided_at < other.ended < refusal.at and (announced is None or announced > decided_at):
+            return Cause.POD_ENDED
     return None
+
+
+def _lacked_devices(refusal: Refusal, log: KubeletLog, pod: Pod, loss: Loss) -> bool:
+    """By the kubelet's own word: it counted none, or had had no list of them when it began the admission."""
+    if loss.cause is Cause.DEVICE_FAILED:
+        return HCA in pod.devices
+    began = min(
+        (at for at, name in log.admissions if name == pod.name and at > loss.began), default=refusal.at
+    )
+    listed = {resource for at, resource in log.device_lists if loss.began < at < began}
+    return any(each not in listed or f'"OutOf{each}"' in refusal.why for each in pod.devices)
+
+
+def _revived(refusal: Refusal, log: KubeletLog, here: Sequence[Container], loss: Loss) -> bool:
+    """The old kubelet had freed that pod's room, and died before it told the API server."""
+    ended = {each.pod for each in here} - {each.pod for each in here if each.ended > loss.began}
+    return any(name in ended - {refusal.pod} and loss.began < at < refusal.at for at, name in log.admissions)

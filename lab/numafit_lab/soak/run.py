@@ -23,6 +23,7 @@ from numafit_lab.soak.churn import Churn
 from numafit_lab.soak.diary import Diary
 from numafit_lab.soak.faults import Injector, Recovery
 from numafit_lab.soak.keeper import Keeper
+from numafit_lab.soak.kubelet_log import KubeletLog
 from numafit_lab.soak.roster import Roster
 from numafit_lab.waiting import wait_for
 
@@ -71,6 +72,7 @@ class Soak:
         self._churn = Churn(cluster, self._roster, diary, terms.seed)
         self._injector = Injector(cluster, self._churn, keeper, diary)
         self._faults = Counter[plan.Kind]()
+        self._logs = [KubeletLog(node.name, node.kubelet.log) for node in cluster.nodes]
         self._verdicts: dict[str, refusals.Cause | None] = {}
         self._samples: dict[Process, list[memory.Sample]] = {cluster.nodes[0].agent: [], cluster.extender: []}
         self._ours = [*(node.agent for node in cluster.nodes), *(c.extender for c in cluster.companions)]
@@ -131,7 +133,7 @@ class Soak:
         api.delete(PODS)
         wait_for(lambda: not api.list(PODS), "all pods to go", 120)
         for node in nodes:
-            wait_for(partial(self._injector.agrees, node), f"the NRT of the empty node {node.name}", 120)
+            wait_for(self._injector.comparison(node).agrees, f"the NRT of the empty node {node.name}", 120)
         zones = [(node, numa) for node in nodes for numa in node.machine.numa]
         for node, numa in zones:
             gpus = len(node.machine.gpus) // len(node.machine.numa)
@@ -168,17 +170,16 @@ class Soak:
     def _refusals(self, created: list[containers.Container]) -> Iterator[str]:
         """In this order, so that the logs have all that the roster has, and the roster then catches up."""
         failed = [pod for pod in self._roster.everyone() if pod.failure]
+        for log in self._logs:
+            log.read_on()
         logged = [
-            refusal
-            for node in self._cluster.nodes
-            for refusal in refusals.in_log(node.name, node.kubelet.log.read_text(), self._diary.began)
-            if refusal.pod not in self._verdicts
+            (log, each) for log in self._logs for each in log.refusals if each.pod not in self._verdicts
         ]
-        for refusal in logged:
+        for log, refusal in logged:
             with contextlib.suppress(NumafitError):
                 wait_for(partial(self._is_bound, refusal.pod), "the soak's own watch", 30)
             known, losses = dict(self._roster.pods), self._injector.losses
-            cause = refusals.cause_of(refusal, known, created, losses, self._terms.lag_seconds)
+            cause = refusals.cause_of(refusal, log, known, created, losses, self._terms.lag_seconds)
             self._verdicts[refusal.pod] = cause
             text = f"{refusal.node} refused {refusal.pod} at {Diary.clock(refusal.at)}: {refusal.why}"
             if cause:

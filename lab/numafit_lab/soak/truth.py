@@ -1,8 +1,11 @@
 """Compares a node's NRT with its kubelet's own answer, using none of the agent's code."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
 
 from numafit import quantity
 from numafit.nrt import fingerprint
@@ -15,31 +18,79 @@ Amounts = Counter[tuple[int, str]]
 """By zone and resource."""
 
 
+class Account(Struct, frozen=True):
+    allocatable: Amounts
+    available: Amounts
+    pods: str
+    """Their fingerprint."""
+
+
 def device_counts(node: Node) -> dict[str, int]:
     """Healthy ones, as the kubelet has them."""
     return {resource: len(ids) for resource, ids in node.device_ids().items()}
 
 
-def require_agreement(node: Node, devices: Mapping[str, int]) -> bool:
-    """Raises NotReadyError with the difference. The kubelet must have `devices`, so that an NRT and a kubelet
-    that have both lost a plugin do not pass.
-    """
-    nrt, allocatable = node.nrt(), node.allocatable()
-    found = Counter(resource for resource, _ in {unit[1:] for unit in _device_units([allocatable])})
-    if found != devices:
-        raise NotReadyError(f"the kubelet of {node.name} has {dict(found)}, not {dict(devices)}")
-    listed = node.pod_resources().pod_resources
-    holders = [container for pod in listed for container in pod.containers]
-    for column, taken in (("allocatable", []), ("available", holders)):
-        shown, true = _column(nrt, column), _left(node, allocatable, taken)
-        if differing := {key: (shown[key], true[key]) for key in {*shown, *true} if shown[key] != true[key]}:
-            raise NotReadyError(f"{column} on {node.name}, by its NRT and by its kubelet: {differing}")
+class Comparison:
+    """The kubelet must have `devices`, or an NRT and a kubelet that had both lost a plugin would pass."""
+
+    def __init__(self, node: Node, devices: Mapping[str, int]) -> None:
+        self.difference = ""
+        """The last that was found."""
+        self._node = node
+        self._devices = devices
+        self._answers: list[Account] = []
+
+    def agrees(self) -> bool:
+        """Whether the NRT says what the kubelet has said at any call so far, for pods go on being admitted.
+
+        Raises NotReadyError with the difference.
+        """
+        try:
+            self._answers.append(true := self._ask_kubelet())
+            if (shown := _published(self._node)) not in self._answers:
+                raise NotReadyError(
+                    f"{self._node.name}, by its NRT and its kubelet: {_difference(shown, true)}"
+                )
+        except NotReadyError as error:
+            self.difference = str(error)
+            raise
+        return True
+
+    def _ask_kubelet(self) -> Account:
+        node = self._node
+        allocatable = node.allocatable()
+        found = Counter(resource for resource, _ in {unit[1:] for unit in _device_units([allocatable])})
+        if found != self._devices:
+            raise NotReadyError(f"the kubelet of {node.name} has {dict(found)}, not {dict(self._devices)}")
+        listed = node.pod_resources().pod_resources
+        if not listed and any(began < ended == math.inf for began, ended in node.runtime.service.lifetimes()):
+            raise NotReadyError(f"the kubelet of {node.name} has not taken up its running pods")
+        return Account(
+            _left(node, allocatable, []),
+            _left(node, allocatable, [container for pod in listed for container in pod.containers]),
+            fingerprint.of((pod.namespace, pod.name) for pod in listed),
+        )
+
+
+def _published(node: Node) -> Account:
+    nrt = node.nrt()
     attributes = {each["name"]: each["value"] for each in nrt["attributes"]}
-    if attributes["nodeTopologyPodsFingerprint"] != fingerprint.of((p.namespace, p.name) for p in listed):
-        raise NotReadyError(f"the NRT of {node.name} has other pods than its kubelet")
     if gaps := json.loads(attributes["numafit.io/gaps"]):
         raise NotReadyError(f"the NRT of {node.name} has gaps: {gaps}")
-    return True
+    pods = attributes["nodeTopologyPodsFingerprint"]
+    return Account(_column(nrt, "allocatable"), _column(nrt, "available"), pods)
+
+
+def _difference(shown: Account, true: Account) -> str:
+    for name, ours, theirs in (
+        ("allocatable", shown.allocatable, true.allocatable),
+        ("available", shown.available, true.available),
+    ):
+        if keys := [key for key in sorted({*ours, *theirs}) if ours[key] != theirs[key]]:
+            return "; ".join(
+                f"{name} {key[1]} in zone {key[0]}: {ours[key]} and {theirs[key]}" for key in keys
+            )
+    return "other pods"
 
 
 def _column(nrt: Json, column: str) -> Amounts:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 from numafit.workload import GPU, HCA
 from numafit_lab.soak import memory, plan, refusals
 from numafit_lab.soak.containers import Container, double_grants
-from numafit_lab.soak.refusals import Cause, Loss, Refusal
+from numafit_lab.soak.kubelet_log import KubeletLog, Refusal, moment
+from numafit_lab.soak.refusals import Cause, Loss
 from numafit_lab.soak.roster import Pod
 
 LAG = 0.5
@@ -21,8 +23,9 @@ POD = Pod(
 LOSS = Loss(Cause.PLUGIN_KILLED, "n0", began=100, shown=101, ended=110)
 
 
-def cause(pod=POD, *, losses=(), containers=(), others=(), refusal=REFUSAL):
-    return refusals.cause_of(refusal, {p.name: p for p in (pod, *others)}, containers, losses, LAG)
+def cause(pod=POD, *, losses=(), containers=(), others=(), refusal=REFUSAL, **logged):
+    log = SimpleNamespace(**{"admissions": [], "device_lists": []} | logged)
+    return refusals.cause_of(refusal, log, {p.name: p for p in (pod, *others)}, containers, losses, LAG)
 
 
 def test_a_refusal_with_no_evidence_is_ours():
@@ -37,6 +40,26 @@ def test_a_loss_excuses_only_a_pod_that_was_bound_before_it_was_known():
 @pytest.mark.parametrize("change", [{"node": "n1"}, {"began": 104}, {"ended": 102}])
 def test_a_loss_elsewhere_or_at_another_time_excuses_nothing(change):
     assert cause(losses=[replace(LOSS, **change)]) is None
+
+
+def test_a_loss_is_no_excuse_once_the_kubelet_has_had_the_devices_again():
+    evidence = {"losses": [LOSS], "device_lists": [(90, GPU), (102, GPU)]}
+    assert cause(**evidence) is None
+    assert cause(**evidence, admissions=[(101.9, "p")]) is Cause.PLUGIN_KILLED
+    assert cause(**evidence, refusal=replace(REFUSAL, why=f'reason="OutOf{GPU}"')) is Cause.PLUGIN_KILLED
+
+
+@pytest.mark.parametrize(
+    ("ended", "admitted", "expected"),
+    [(99, 102, Cause.PODS_REVIVED), (101, 102, None), (99, 50, None), (99, 104, None)],
+)
+def test_an_ended_pod_is_an_excuse_only_if_the_new_kubelet_admitted_it_first(ended, admitted, expected):
+    evidence = {
+        "losses": [replace(LOSS, cause=Cause.KUBELET_RESTARTED)],
+        "containers": [Container("n0", "old", "app", 50, ended)],
+        "admissions": [(admitted, "old")],
+    }
+    assert cause(replace(POD, devices=frozenset()), **evidence) is expected
 
 
 def test_a_loss_excuses_only_pods_that_ask_for_what_was_lost():
@@ -71,11 +94,16 @@ def test_when_another_pods_end_is_an_excuse(containers, ended, deleted_at, expec
     assert cause(replace(POD, containers=containers), **evidence) is expected
 
 
-def test_a_refusal_in_the_new_year_is_not_taken_for_an_old_one():
-    line = 'I{} 7 x.go:1] "Pod admission denied" podUID="u" pod="default/{}" reason="R"\n'
-    log = line.format("1231 23:00:00.000000", "old") + line.format("0101 00:00:01.500000", "new")
-    found = list(refusals.in_log("n0", log, datetime(2026, 12, 31, 23, 59).timestamp()))
-    assert found == [Refusal("new", "n0", datetime(2027, 1, 1, 0, 0, 1, 500000).timestamp(), 'reason="R"')]
+def test_a_log_is_read_in_whole_lines_and_across_the_new_year(tmp_path):
+    file = tmp_path / "log"
+    file.write_text('I0101 00:00:00.0 7 x.go:1] "TopologyHints" hints={} pod="default/earlier"\n')
+    log = KubeletLog("n0", file)
+    for part in ('I0101 00:00:01.5 7 x.go:1] "Processed device updates for resource" res', 'ourceName="r"\n'):
+        with file.open("a") as end:
+            end.write(part)
+        log.read_on()
+    assert (log.admissions, [resource for _, resource in log.device_lists]) == ([], ["r"])
+    assert moment("1231 23:59:59.0", datetime(2027, 1, 1)) == datetime(2026, 12, 31, 23, 59, 59).timestamp()
 
 
 def test_a_device_is_granted_twice_only_if_two_containers_of_one_node_overlap():
