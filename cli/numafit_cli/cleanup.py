@@ -52,7 +52,7 @@ def cluster(
     async def run() -> None:
         async with Client(kubeconfig, user_agent="numafit-cleanup") as api:
             for problem in await api_objects.unfinished(api, daemon_sets, timeout):
-                typer.echo(printable(f"numafit: {problem}; their next reboot will do it"), err=True)
+                typer.echo(printable(f"numafit: {problem}; a reboot cleans a node too"), err=True)
             if not keep_published:
                 async for deed in api_objects.remove_published(api):
                     typer.echo(deed)

@@ -1,6 +1,7 @@
 """The chart under the real Helm, API server and controllers: from an install to a paired pod, and back."""
 
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -156,6 +157,11 @@ def test_a_node_changes_its_group_and_the_crd_belongs_to_whoever_brought_it(clus
     wait_for(lambda: groups(cluster), "the common agent", until={"n0": "", "n1": ""}.__eq__)
     api.patch(f"{NODES}/n0", {"metadata": {"labels": {"numafit.io/group": "big"}}})
     wait_for(lambda: groups(cluster), "the group's agent", until={"n0": "big", "n1": ""}.__eq__)
+
+    # Nodes that never answer must not block an uninstall.
+    command = ["numafit", "cleanup", "cluster", "--wait-for=numafit/absent", "--timeout=0"]
+    late = subprocess.run(command, env=environment(cluster), capture_output=True, text=True)
+    assert (late.returncode, '"absent" not found' in late.stderr) == (0, True)
 
     install(cluster, values | {"admissionPolicy": {"enabled": False}})
     assert api.get(CRD)["metadata"]["uid"] == uid
