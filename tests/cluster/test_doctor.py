@@ -119,7 +119,7 @@ def test_a_scheduler_that_lacks_its_extender_is_found_by_a_waiting_pod(cluster):
 
 def test_the_nrts_of_nodes_that_are_gone_are_named(cluster, node):
     # So many that the second look lists them all.
-    names = [f"gone-{number}" for number in range(101)]
+    names = [f"gone-{number}" for number in range(21)]
     empty = node.nrt() | {"attributes": [], "zones": []}
     for name in names:
         cluster.api.create(NRTS, empty | {"metadata": {"name": name}})

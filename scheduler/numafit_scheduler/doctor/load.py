@@ -19,7 +19,7 @@ T = TypeVar("T")
 _CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/noderesourcetopologies.topology.node.k8s.io"
 _OUR_SCHEDULERS = {"labelSelector": f"{records.NAME_LABEL}=numafit,{records.COMPONENT_LABEL}=scheduler"}
 # Past this many nodes, listing everything is less work than three calls for each.
-_MOST_SINGLE_LOOKS = 100
+_MOST_SINGLE_LOOKS = 20
 
 
 class _Version(Struct, rename="camel"):
