@@ -3,6 +3,7 @@
 The rules here only propose. Whatever is returned has passed `view.takes`, and so `admit`.
 """
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 
 from numafit import demand as demands
-from numafit import quantity
+from numafit import eligibility, limits, quantity
 from numafit.admission import Refused
 from numafit.eligibility import Ineligible
 from numafit.node import CPU, HUGEPAGES_PREFIX, NodeState, is_memory
@@ -56,7 +57,8 @@ def find(node: NodeView, spec: PodSpec) -> Iterator[Remedy]:
     )
     if kept := next((each for each in proposals if _fits(node, each.spec)), None):
         yield kept
-    if smaller := _shrunk(node, mended.spec):
+    # Each amount is tried at many sizes, so the cost grows as the square of their number.
+    if len(edits.amounts(spec)) <= limits.AMOUNTS_TO_SHRINK and (smaller := _shrunk(node, mended.spec)):
         yield mended.then(SHRINK, smaller)
 
 
@@ -110,7 +112,9 @@ def _unit(name: str, amount: int) -> int:
     if name == CPU:
         return 100 if amount % 1000 else 1000
     if name.startswith(HUGEPAGES_PREFIX):
-        return int(quantity.parse(name.removeprefix(HUGEPAGES_PREFIX)))
+        # A name with no page size in it is one that no node offers.
+        with contextlib.suppress(ValueError):
+            return max(int(quantity.parse(name.removeprefix(HUGEPAGES_PREFIX))), 1)
     return 1 if "/" in name else _MIB
 
 
@@ -233,17 +237,23 @@ def _step(node: NodeView, name: str, amount: int) -> int:
 def _largest(node: NodeView, spec: PodSpec, knob: Knob, wanted: int) -> PodSpec | None:
     name = knob[1]
     unit = _step(node, name, wanted)
+    # Totals only grow with an amount, so if they rule out its least, no size needs trying.
+    least = edits.with_amount(spec, knob, unit)
+    if eligibility.eligible(least, demands.of(least), node.facts, node.requested):
+        return None
     free = node.facts.allocatable.get(name, 0) - node.requested.get(name, 0)
+    # A pod of many containers has more amounts to try, and each try costs more.
+    probes = min(max(_PROBES * 25 // len(spec.container_names) ** 2, 2), _PROBES)
     count = _highest(
-        min(wanted - 1, free) // unit, lambda n: _fits(node, edits.with_amount(spec, knob, n * unit))
+        min(wanted - 1, free) // unit, probes, lambda n: _fits(node, edits.with_amount(spec, knob, n * unit))
     )
     return edits.with_amount(spec, knob, count * unit) if count else None
 
 
-def _highest(most: int, works: Callable[[int], bool]) -> int:
+def _highest(most: int, probes: int, works: Callable[[int], bool]) -> int:
     """0 if none works. Less is not always easier under `restricted`, so it scans before it bisects."""
     high = most + 1
-    for low in (*range(most, 1, -max(-(-most // _PROBES), 1)), 1) if most > 0 else ():
+    for low in (*range(most, 1, -max(-(-most // probes), 1)), 1) if most > 0 else ():
         if works(low):
             while high - low > 1:
                 middle = (low + high) // 2

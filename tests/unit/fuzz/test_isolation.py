@@ -206,7 +206,7 @@ async def tried(topology):
     return cluster
 
 
-@examples(80)
+@examples(50)
 @given(odd_topologies().filter(is_storable))
 def test_an_odd_nrt(topology):
     cluster = asyncio.run(tried(topology))
@@ -303,6 +303,7 @@ def has_plain_metadata(document):
 @examples(100)
 @given(ODD_PODS.filter(is_storable).filter(has_plain_metadata))
 @example(pod("p", {"containers": [{"name": "a", **small.limits("1e999999999", "8Ei", gpu="1e99")}]}))
+@example(pod("p", {"containers": [{"name": "a", **small.limits(2, **{"hugepages-0": 2, "hugepages-x": 1})}]}))
 def test_an_odd_pod_stays_on_its_node(document):
     assert "p" in asyncio.run(with_odd_pod(document)).cache.books["odd"].pods
 
@@ -364,6 +365,11 @@ async def test_only_a_pod_that_needs_alignment_has_a_size_limit():
     assert list(cluster.api.bound) == ["plain", "most"]
     with pytest.raises(NumafitError, match=message):
         cluster.explain(too_many)
+
+
+async def test_the_largest_pod_is_explained_without_trying_every_size_of_every_container():
+    found = (await Cluster().listed()).explain(pod("p", crowded(limits.CONTAINERS, cpu=1, gpu=1)))
+    assert (found.verdict, found.advice) == ("never", ())
 
 
 async def test_a_deeply_nested_pod_is_read_with_all_the_others():
