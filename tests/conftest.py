@@ -1,6 +1,7 @@
 """Moves a run that needs the lab into its namespaces. Unit tests alone need no privilege."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,16 +9,36 @@ import pytest
 
 from numafit.errors import NumafitError
 from numafit_lab import entry, isolation, tools
-from numafit_lab.guest import disk
+from numafit_lab.guest import disk, images
 
 TESTS = Path(__file__).resolve().parent
 
-# Too slow to run unless they are named, as `make test-kernel` does.
-collect_ignore = ["kernel"]
+# These run only when they are named: the first are slow, and the second need hardware.
+collect_ignore = ["kernel", "gpu"]
 
 
 def selects(session: pytest.Session, folder: str) -> bool:
     return any(item.path.resolve().is_relative_to(TESTS / folder) for item in session.items)
+
+
+def fetch_tools() -> None:
+    """While there is still a network."""
+    for name in ("helm", "promtool"):
+        tools.locate(name)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs) -> None:
+    """Each worker gets namespaces of its own, or its nodes would hear the others' uevents."""
+    try:
+        isolation.check()
+        entry.set_up()
+        fetch_tools()
+    except NumafitError as error:
+        pytest.exit(str(error), returncode=1)
+    enter = "import sys; from numafit_lab import entry; entry.execute([sys.executable, *sys.argv[1:]])"
+    for spec in specs:
+        spec.python = shlex.join([sys.executable, "-P", "-c", enter])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,10 +54,11 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     sys.stderr.write("\nStarting again inside the lab's namespaces.\n")
     os.chdir(config.invocation_params.dir)
     try:
-        for name in ("helm", "promtool"):
-            tools.locate(name)
+        fetch_tools()
         if needs_guest:
             disk.locate(config.rootpath / "requirements/runtime.txt")
+        if selects(session, "kernel/test_install.py"):
+            images.locate(config.rootpath)
         entry.execute([sys.executable, "-P", "-m", "pytest", *map(str, config.invocation_params.args)])
     except NumafitError as error:
         pytest.exit(f"{error}\nThe tests under tests/unit run without the lab.", returncode=1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numafit_lab.guest import disk
+from numafit_lab.guest import disk, images
 from numafit_lab.guest.agent import Agent
 from numafit_lab.guest.node import Guest
 from tests.kernel import pools, workloads
@@ -12,7 +12,9 @@ from tests.kernel import pools, workloads
 def guest(request):
     """An indirect parameter gives `Guest`'s keywords, and costs a boot."""
     built = disk.locate(request.config.rootpath / "requirements/runtime.txt")
-    with Guest(built, **getattr(request, "param", {})) as guest:
+    options = getattr(request, "param", {})
+    store = images.locate(request.config.rootpath) if options.get("whole_cluster") else None
+    with Guest(built, images=store, **options) as guest:
         guest.write(workloads.PROBE_IN_GUEST, workloads.PROBE.read_text())
         yield guest
 

@@ -1,6 +1,7 @@
 """What the real containerd gives a container, and what it withholds."""
 
 from numafit_lab.guest.rdma import PHYSICAL, VIRTUAL
+from tests.kernel import checks
 from tests.kernel.workloads import container, mounting
 
 
@@ -51,22 +52,5 @@ def test_a_container_on_two_pools_sees_the_union_unless_its_spec_says_otherwise(
     assert sorted(own["env"]["UCX_NET_DEVICES"].split(",")) == ["rxe0:1", f"{other.name}:1"]
 
 
-def test_two_pods_exchange_rdma_traffic(guest, start_pod):
-    def received():
-        counters = " ".join(f"{hca.name}/ports/1/hw_counters/rcvd_pkts" for hca in PHYSICAL)
-        return [int(count) for count in guest.run(f"cd /sys/class/infiniband; cat {counters}").split()]
-
-    # Each takes the first device that it can open. GID 1 is the IPv4 address.
-    pingpong = ["ibv_rc_pingpong", "--gid-idx=1", "--iters=20", "--size=4096", "--events", "--chk"]
-    before = received()
-    server = start_pod("server", container("app", {"rdma/rxe0": 1}, command=pingpong))
-    guest.wait_for(lambda: guest.run("ss -Hltn sport 18515"), "the server to listen")
-    client = start_pod("client", container("app", {"rdma/rxe1": 1}, command=[*pingpong, "127.0.0.1"]))
-
-    for pod in (client, server):
-        ended = guest.wait_for(lambda pod=pod: pod.status()["state"]["terminated"], f"{pod.name} to end")
-        assert ended["exitCode"] == 0
-        output = "\n".join(pod.log())
-        assert f"{2 * 20 * 4096} bytes in" in output
-        assert "invalid data" not in output
-    assert all(now >= earlier + 20 for now, earlier in zip(received(), before, strict=True))
+def test_two_pods_exchange_rdma_traffic(start_pod):
+    checks.a_client_exchanges_traffic_with(checks.listening_server(start_pod), start_pod)
