@@ -28,6 +28,7 @@ DEVICES = "numafit.io/devices"
 WIRING = "numafit.io/wiring"
 PODS = "numafit.io/pods"
 GAPS = "numafit.io/gaps"
+KUBELET_AWAY = "numafit.io/kubelet-away"
 
 T = TypeVar("T")
 

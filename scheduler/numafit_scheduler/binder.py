@@ -89,7 +89,7 @@ class Binder:
         """Answers are lost in outages, which are long enough for a device to fail."""
         index = self._cache.index
         if node not in index.nodes:
-            return self._use_unknown_nodes
+            return self._use_unknown_nodes and bool(self._cache.unknown({node}))
         book = self._cache.books[node]
         if (claim := book.in_flight.get(uid)) is None:
             return False
@@ -134,7 +134,7 @@ class Binder:
             if book is None or book.reserved.get(pod.uid) is not claim:
                 raise BindError("the pod was deleted or bound meanwhile")
             if node not in index.nodes:
-                if self._use_unknown_nodes:
+                if self._use_unknown_nodes and self._cache.unknown({node}):
                     return "unchecked"
                 raise BindError(self._cache.why_unknown(node))
             if not _is_behind(book, claim, clock()) and (certainty := self._check(book, pod.demand)):

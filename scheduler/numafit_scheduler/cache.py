@@ -6,7 +6,7 @@ pod over from filter to bind. Only an NRT frees room.
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from numafit.admission.verdict import KUBELET_REASONS
 from numafit.demand import Demand
@@ -25,6 +25,7 @@ RESERVATION_SECONDS = 10.0
 BAR_SECONDS = 600.0
 
 NO_TOPOLOGY = "no NodeResourceTopology; is the numafit agent running there?"
+KUBELET_AWAY = "the node's kubelet is down or still starting"
 DEAD_AGENT = "the NodeResourceTopology has stopped following the node's pods; is the numafit agent running?"
 
 
@@ -107,7 +108,17 @@ class Cache:
     def why_unknown(self, name: str) -> str:
         """For a node that is not in the index."""
         book = self.books.get(name)
+        if self.is_kubelet_away(name):
+            return KUBELET_AWAY
         return DEAD_AGENT if book and book.dead else NO_TOPOLOGY
+
+    def is_kubelet_away(self, name: str) -> bool:
+        book = self.books.get(name)
+        return bool(book and book.published and book.published.kubelet_away)
+
+    def unknown(self, names: Set[str]) -> set[str]:
+        """Those of which nothing is known, so that a pod might be admitted there."""
+        return {name for name in names - self.index.nodes.keys() if not self.is_kubelet_away(name)}
 
     def on_node(self, old: NodeFacts | None, new: NodeFacts | None) -> None:
         if old:
@@ -249,7 +260,7 @@ class Cache:
             log.warning(
                 "node's agent is silent" if book.dead else "node's silence is over", extra={"node": name}
             )
-        steps = [self._index.likeness(shown.state)] if shown and not book.dead else []
+        steps = [self._index.likeness(shown.state)] if shown and not (book.dead or shown.kubelet_away) else []
         for claim in (*book.in_flight.values(), *book.reserved.values()) if steps else ():
             steps.append(self._index.after(steps[-1], claim.demand))
         book.steps = steps

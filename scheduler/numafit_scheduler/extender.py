@@ -125,7 +125,7 @@ class Extender:
         elif passed:
             self._undecided = record.uid, asyncio.Event()
         elif self._last_resort and demand.pair_within is None:
-            passed = sorted(offered - cache.index.nodes.keys())
+            passed = sorted(cache.unknown(offered))
         if passed:
             return Filtered(passed)
         self.waker.turned_down(record, pod.spec.priority or 0, offered)
@@ -155,7 +155,7 @@ class Extender:
         if not pod.demand.may_need_alignment:
             return list(victims)
         known = preemption.worthwhile(self.cache, pod.demand, victims, pod.status.nominated_node_name)
-        return known or (sorted(victims.keys() - self.cache.index.nodes.keys()) if self._last_resort else [])
+        return known or (sorted(self.cache.unknown(victims.keys())) if self._last_resort else [])
 
     def prioritize(self, pod: Pod, names: Sequence[str]) -> dict[str, int]:
         """Nodes that are left out score 0."""

@@ -43,7 +43,7 @@ class Scraped(Collector):
         nodes = GaugeMetricFamily(
             "numafit_scheduler_nodes", "Nodes, by how well they are known.", labels=["view"]
         )
-        for view in ("exact", "approximate", "no-nrt", "silent"):
+        for view in ("exact", "approximate", "no-nrt", "silent", "kubelet-away"):
             nodes.add_metric([view], views[view])
         yield nodes
         in_flight = sum(len(book.in_flight) for book in cache.books.values() if book.published)
@@ -61,4 +61,6 @@ class Scraped(Collector):
 def _view(book: Book | None) -> str:
     if book is None or book.published is None:
         return "no-nrt"
+    if book.published.kubelet_away:
+        return "kubelet-away"
     return "silent" if book.dead else "approximate" if book.published.state.gaps else "exact"

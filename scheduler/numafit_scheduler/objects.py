@@ -146,6 +146,7 @@ class Published(Struct, frozen=True):
     fingerprint: str | None = None
     version: str = ""
     """Kept only for such objects: their being written again is news in itself."""
+    kubelet_away: bool = False
 
 
 def published(stored: Topology) -> Published:
@@ -153,7 +154,8 @@ def published(stored: Topology) -> Published:
     topology = schema.Topology(stored.topology_policies, stored.attributes, stored.zones)
     metadata = stored.metadata
     try:
-        return Published(metadata.name, codec.decode(topology))
+        away = any(each.name == attributes.KUBELET_AWAY for each in stored.attributes)
+        return Published(metadata.name, codec.decode(topology), kubelet_away=away)
     except InputError as error:
         values, state = topology.attribute_map(), foreign.approximate(topology)
         if values.get(attributes.VERSION) == attributes.CURRENT_VERSION:

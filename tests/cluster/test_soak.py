@@ -22,7 +22,7 @@ from numafit_lab.soak.run import OPTIONS, Soak, Terms
 from numafit_lab.waiting import NotReadyError
 from tests.cluster import agent_checks as checks
 from tests.cluster.agent_checks import GPU
-from tests.cluster.test_scheduler import place, submit, wait_until_admitted
+from tests.cluster.test_scheduler import place, submit, wait_until_admitted, why_pending
 
 
 @pytest.fixture(scope="module")
@@ -88,13 +88,13 @@ def test_a_refusal_is_counted_by_one_replica_and_found_by_the_soak(cluster):
 def test_the_soak_finds_an_nrt_that_is_behind_and_a_plugin_that_is_missing(cluster):
     node = cluster.node("n0")
     devices = truth.device_counts(node)
-    assert truth.Comparison(node, devices).agrees()
+    assert truth.Comparison(cluster.api, node, devices).agrees()
     with pytest.raises(NotReadyError, match="the kubelet of n0 has"):
-        truth.Comparison(node, {**devices, GPU: 9}).agrees()
+        truth.Comparison(cluster.api, node, {**devices, GPU: 9}).agrees()
     with node.agent.paused():
         cluster.run_pod(pods.pod("unseen", {"cpu": 2, "memory": "1Gi"}, node="n0"))
         with pytest.raises(NotReadyError, match="available cpu in zone 0: 30 and 28"):
-            truth.Comparison(node, devices).agrees()
+            truth.Comparison(cluster.api, node, devices).agrees()
 
 
 def test_a_change_of_leader_in_a_burst_refuses_nobody_and_forgets_nobody(cluster, keeper, watch):
@@ -142,6 +142,19 @@ def test_a_leader_that_was_paused_with_a_bind_waiting_does_not_bind_when_it_wake
         assert (old.leads(), "nodeName" in cluster.api.get(f"{PODS}/small")["spec"]) == (False, False)
     cluster.api.patch(f"{NODES}/n0", {"spec": {"unschedulable": False}})
     wait_until_admitted(watch, "small")
+
+
+def test_no_pod_is_bound_to_a_kubelet_that_is_down_and_would_count_an_ended_pod(cluster, watch):
+    node, zone = cluster.node("n0"), {"cpu": 20, "memory": "1Gi", GPU: 4}
+    for name in ("ends", "stays"):
+        place(cluster, watch, name, zone, on="n0")
+    cluster.delete_pod("ends")
+    node.kubelet.kill()
+    wait_for(lambda: cluster.leader().metric("nodes", view="kubelet-away") == 1, "the scheduler to know")
+    why_pending(watch, submit(cluster, "next", zone, on="n0"), "kubelet is down")
+    node.kubelet.start()
+    wait_until_admitted(watch, "next")
+    cluster.wait_ready()
 
 
 def test_a_short_soak_with_every_kind_of_fault(cluster, keeper):

@@ -17,7 +17,7 @@ from numafit_agent.exporter import outlook, state
 from numafit_agent.exporter.pacing import PATIENCE_SECONDS, Pacer, Patience
 from numafit_agent.exporter.publisher import Publisher
 from numafit_agent.exporter.reader import Reader, UnsettledError
-from numafit_agent.kubelet.podresources import Allocatable
+from numafit_agent.kubelet.podresources import Allocatable, KubeletAwayError
 from numafit_agent.objects import Node, Pod
 from numafit_deviceplugins.issuer import Issuer
 from numafit_deviceplugins.plugin import Phase, Plugin
@@ -154,7 +154,14 @@ class Exporter:
         pools = [plugin.pool for plugin in self._plugins if plugin.phase is not Phase.ASIDE]
         own_resources = {pool.resource for pool in pools if pool.members}
         recorded = self._issuer.ledger.read()
-        reading = await self._reader.read(node, self.pods.objects, own_resources=own_resources)
+        try:
+            reading = await self._reader.read(node, self.pods.objects, own_resources=own_resources)
+        except KubeletAwayError:
+            # A starting kubelet admits the pods bound meanwhile before its plugins are back, and before it
+            # frees the room of pods that have ended. So schedulers must keep away.
+            if self._topologies.objects and not self._topologies.problem:
+                await self.publisher.mark_kubelet_away(node)
+            raise
         aside = [plugin.pool for plugin in self._plugins if plugin.phase is Phase.ASIDE]
         result = state.build(reading, self._machine(), pools, self._recollection, aside=aside)
         # Before the NRT is written, so that the scheduler never counts on more than the plugins know.

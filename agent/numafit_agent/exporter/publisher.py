@@ -1,16 +1,17 @@
 """Writes the node's NRT, and only when it differs."""
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import msgspec
 
 from numafit.doctor.checkup import ANNOTATION as CHECKUP
 from numafit.kube.client import ApiError, Client
-from numafit.nrt import schema
+from numafit.nrt import attributes, schema
 from numafit_agent.objects import Node
 
 log = logging.getLogger(__name__)
@@ -80,12 +81,32 @@ class Publisher:
         self._stored = None
 
     async def publish(self, node: Node, topology: schema.Topology, checkup: str | None = None) -> None:
+        async with self._editing():
+            await self._write(node, topology, checkup)
+
+    async def mark_kubelet_away(self, node: Node) -> None:
+        """Leaves the rest of the object as it is. The next `publish` takes the mark off."""
+        async with self._editing():
+            present = self._stored.attribute_map() if self._stored else {}
+            if (
+                (stored := self._stored)
+                and attributes.VERSION in present
+                and attributes.KUBELET_AWAY not in present
+            ):
+                marked = (*stored.attributes, schema.Attribute(attributes.KUBELET_AWAY, "true"))
+                checkup = stored.metadata.get("annotations", {}).get(CHECKUP)
+                await self._write(
+                    node, schema.Topology(stored.topology_policies, marked, stored.zones), checkup
+                )
+
+    @contextlib.asynccontextmanager
+    async def _editing(self) -> AsyncIterator[None]:
         self._writing = True
         try:
             async with asyncio.timeout(_PUBLISH_SECONDS):
                 if self._stored is None:
                     self._stored = await self._fetch()
-                await self._write(node, topology, checkup)
+                yield
         except BaseException as error:
             # The write may or may not have landed.
             self._stored = None

@@ -10,7 +10,7 @@ from numafit_agent.config import KubeletConfig
 from numafit_agent.exporter import census
 from numafit_agent.exporter.state import Reading
 from numafit_agent.kubelet import checkpoints, configuration, podresources
-from numafit_agent.kubelet.podresources import Allocatable, KubeletError
+from numafit_agent.kubelet.podresources import Allocatable, KubeletAwayError, KubeletError
 from numafit_agent.objects import Node, Pod
 from numafit_deviceplugins import sockets
 from numafit_deviceplugins.grants import OpenGrants
@@ -64,10 +64,12 @@ class Reader:
         files = checkpoints.read(self._root, self._plugin_dir)
         allocatable = await self._read_allocatable(files.devices.registered if files.devices else None)
         if self._kubelet.incarnation() != incarnation:
-            raise KubeletError("the kubelet restarted while it was being read")
+            raise KubeletAwayError("the kubelet restarted while it was being read")
         if not self._has_all_pods:
             if missing := census.not_yet_listed(listed, api_pods or {}, folders):
-                raise KubeletError(f"the kubelet has not yet taken up the running pod {'/'.join(missing[0])}")
+                raise KubeletAwayError(
+                    f"the kubelet has not yet taken up the running pod {'/'.join(missing[0])}"
+                )
             self._has_all_pods = True
         return Reading(
             settings=settings,

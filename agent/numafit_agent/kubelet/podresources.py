@@ -23,6 +23,10 @@ class KubeletError(NumafitError):
     """The kubelet's state could not be read whole."""
 
 
+class KubeletAwayError(KubeletError):
+    """The kubelet is down, or has not finished starting."""
+
+
 class Assignment(Struct, frozen=True):
     """What one container was given."""
 
@@ -59,7 +63,7 @@ class Client:
         """Differs for each run of the kubelet."""
         if (identity := sockets.identity(self.socket)) is None:
             reason = sockets.connect_error(self.socket) or "it is being replaced"
-            raise KubeletError(f"cannot reach the kubelet at {self.socket}: {reason}")
+            raise KubeletAwayError(f"cannot reach the kubelet at {self.socket}: {reason}")
         return identity
 
     async def list(self) -> tuple[ListedPod, ...]:
@@ -104,7 +108,7 @@ class Client:
         # A new channel dials at once, where this one would back off for up to two minutes.
         await self.aclose()
         reason = sockets.connect_error(self.socket) or "the connection broke"
-        return KubeletError(f"cannot reach the kubelet at {self.socket}: {reason}")
+        return KubeletAwayError(f"cannot reach the kubelet at {self.socket}: {reason}")
 
 
 # Below, `[:]` is for speed: iterating over a protobuf list ends by raising an exception.

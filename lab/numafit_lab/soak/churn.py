@@ -17,6 +17,7 @@ from numafit_lab.soak.diary import Diary
 from numafit_lab.soak.roster import Roster
 
 VIRTUAL_FUNCTION = "rdma/hca-exclusive"
+INIT_CONTAINER = "init"
 
 # A node holds about five.
 _PODS_PER_NODE = 6
@@ -37,7 +38,7 @@ def manifest(name: str, rng: Random) -> Json:
         inits, apps = [], [container("app", GPU, VIRTUAL_FUNCTION)]
     else:
         # PodResources omits a finished init container, so this one asks only for what the next takes over.
-        passing = pods.container("init", {"cpu": "500m", "memory": "1Gi", GPU: 1})
+        passing = pods.container(INIT_CONTAINER, {"cpu": "500m", "memory": "1Gi", GPU: 1})
         inits = rng.choice(([], [passing], [container("sidecar") | {"restartPolicy": "Always"}]))
         apps = [container("app", GPU), container("second", *rng.choice(((), (GPU,), (GPU, HCA))))]
     return pods.pod(name, schedulerName=companion.NAME, initContainers=inits, containers=apps)

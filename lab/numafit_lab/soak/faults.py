@@ -62,7 +62,7 @@ class Injector:
         ways[fault.kind](fault)
 
     def comparison(self, node: Node) -> truth.Comparison:
-        return truth.Comparison(node, self._devices[node.name])
+        return truth.Comparison(self._cluster.api, node, self._devices[node.name])
 
     def _kill_agent(self, fault: Fault) -> None:
         node = self._cluster.nodes[1 + fault.pick % (len(self._cluster.nodes) - 1)]
@@ -83,13 +83,13 @@ class Injector:
         node = self._cluster.nodes[fault.pick % len(self._cluster.nodes)]
         began = self._begin(fault, node.name)
         node.kubelet.kill()
+        shown = _when(lambda: truth.says_kubelet_is_away(node.nrt()), "the NRT to show the kubelet's absence")
         self._outlast(fault, [node])
         with self._churn.held():
             node.kubelet.start()
+            node.kubelet.wait_for(partial(truth.has_taken_up_pods, node), "the kubelet to take up its pods")
             self._converge(fault, [node])
-        # Nothing tells a scheduler that a kubelet is down for a few seconds.
-        ended = time.time()
-        self.losses.append(Loss(Cause.KUBELET_RESTARTED, node.name, began, ended, ended))
+        self.losses.append(Loss(Cause.KUBELET_RESTARTED, node.name, began, shown, time.time()))
 
     def _flap_link(self, fault: Fault) -> None:
         node = self._cluster.nodes[fault.pick % len(self._cluster.nodes)]

@@ -13,8 +13,7 @@ from numafit_lab.soak.roster import Pod
 
 class Cause(enum.StrEnum):
     PLUGIN_KILLED = "bound before the Node showed that its plugin was dead"
-    KUBELET_RESTARTED = "not running when a restarted kubelet admitted it, ahead of the plugins"
-    PODS_REVIVED = "a restarted kubelet first gave room back to a pod that had ended"
+    KUBELET_RESTARTED = "bound before the NRT showed that its kubelet was down, and admitted by the next"
     DEVICE_FAILED = "bound before the NRT showed that a link was down"
     POD_ENDED = "of several containers, and another pod ended unannounced between bind and admission"
 
@@ -49,11 +48,9 @@ def cause_of(
         return None
     decided_at = pod.bound_at - lag_seconds
     for loss in losses:
-        if loss.node == refusal.node and loss.began <= refusal.at <= loss.ended and decided_at <= loss.shown:
-            if _lacked_devices(refusal, log, pod, loss):
-                return loss.cause
-            if loss.cause is Cause.KUBELET_RESTARTED and _revived(refusal, log, here, loss):
-                return Cause.PODS_REVIVED
+        during = loss.node == refusal.node and loss.began <= refusal.at <= loss.ended
+        if during and decided_at <= loss.shown and _is_hit(refusal, log, pod, loss):
+            return loss.cause
     apps = (each for each in here if each.pod in pods and each.name in pods[each.pod].apps)
     for other in apps if pod.containers > 1 and not own else ():
         announced = pods[other.pod].deleted_at
@@ -62,18 +59,15 @@ def cause_of(
     return None
 
 
-def _lacked_devices(refusal: Refusal, log: KubeletLog, pod: Pod, loss: Loss) -> bool:
-    """By the kubelet's own word: it counted none, or had had no list of them when it began the admission."""
+def _is_hit(refusal: Refusal, log: KubeletLog, pod: Pod, loss: Loss) -> bool:
+    if loss.cause is Cause.KUBELET_RESTARTED:
+        # Until its first pods are through, a kubelet counts all that its checkpoints hold.
+        return True
     if loss.cause is Cause.DEVICE_FAILED:
         return HCA in pod.devices
+    # By the kubelet's own word: it counted none, or had had no list of them when it began the admission.
     began = min(
         (at for at, name in log.admissions if name == pod.name and at > loss.began), default=refusal.at
     )
     listed = {resource for at, resource in log.device_lists if loss.began < at < began}
     return any(each not in listed or f'"OutOf{each}"' in refusal.why for each in pod.devices)
-
-
-def _revived(refusal: Refusal, log: KubeletLog, here: Sequence[Container], loss: Loss) -> bool:
-    """The old kubelet had freed that pod's room, and died before it told the API server."""
-    ended = {each.pod for each in here} - {each.pod for each in here if each.ended > loss.began}
-    return any(name in ended - {refusal.pod} and loss.began < at < refusal.at for at, name in log.admissions)

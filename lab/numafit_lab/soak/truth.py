@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from numafit import quantity
 from numafit.nrt import fingerprint
-from numafit_lab.api import Json
+from numafit_lab.api import PODS, Api, Json
 from numafit_lab.node import Node
+from numafit_lab.soak.churn import INIT_CONTAINER
 from numafit_lab.waiting import NotReadyError
 from numafit_proto import podresources_pb2 as pb
 
@@ -33,9 +34,10 @@ def device_counts(node: Node) -> dict[str, int]:
 class Comparison:
     """The kubelet must have `devices`, or an NRT and a kubelet that had both lost a plugin would pass."""
 
-    def __init__(self, node: Node, devices: Mapping[str, int]) -> None:
+    def __init__(self, api: Api, node: Node, devices: Mapping[str, int]) -> None:
         self.difference = ""
         """The last that was found."""
+        self._api = api
         self._node = node
         self._devices = devices
         self._answers: list[Account] = []
@@ -63,17 +65,47 @@ class Comparison:
         if found != self._devices:
             raise NotReadyError(f"the kubelet of {node.name} has {dict(found)}, not {dict(self._devices)}")
         listed = node.pod_resources().pod_resources
-        if not listed and any(began < ended == math.inf for began, ended in node.runtime.service.lifetimes()):
+        if not (listed or _runs_nothing(node)):
             raise NotReadyError(f"the kubelet of {node.name} has not taken up its running pods")
-        return Account(
-            _left(node, allocatable, []),
-            _left(node, allocatable, [container for pod in listed for container in pod.containers]),
-            fingerprint.of((pod.namespace, pod.name) for pod in listed),
-        )
+        available = _left(node, allocatable, [container for pod in listed for container in pod.containers])
+        available.subtract(self._kept_by_init_containers({pod.name for pod in listed}))
+        pods = fingerprint.of((pod.namespace, pod.name) for pod in listed)
+        return Account(_left(node, allocatable, []), available, pods)
+
+    def _kept_by_init_containers(self, listed: set[str]) -> Amounts:
+        """A restarted kubelet gives a finished init container its memory anew, and PodResources omits it."""
+        books = json.loads((self._node.kubelet_dir / "memory_manager_state").read_text())
+        blocks = [
+            (uid, block)
+            for uid, containers in books.get("entries", {}).items()
+            for block in containers.get(INIT_CONTAINER) or ()
+            if block["size"]
+        ]
+        pods = (pod["metadata"] for pod in (self._api.list(PODS) if blocks else ()))
+        active = {pod["uid"] for pod in pods if pod["name"] in listed}
+        kept: Amounts = Counter()
+        for uid, block in blocks:
+            kept[block["numaAffinity"][0], block["type"]] += block["size"] if uid in active else 0
+        return kept
+
+
+def has_taken_up_pods(node: Node) -> bool:
+    """Until then, a kubelet that has just started has no answer to give."""
+    return bool(node.pod_resources().pod_resources) or _runs_nothing(node)
+
+
+def _runs_nothing(node: Node) -> bool:
+    return not any(began < ended == math.inf for began, ended in node.runtime.service.lifetimes())
+
+
+def says_kubelet_is_away(nrt: Json) -> bool:
+    return any(each["name"] == "numafit.io/kubelet-away" for each in nrt["attributes"])
 
 
 def _published(node: Node) -> Account:
     nrt = node.nrt()
+    if says_kubelet_is_away(nrt):
+        raise NotReadyError(f"the NRT of {node.name} says that its kubelet is away")
     attributes = {each["name"]: each["value"] for each in nrt["attributes"]}
     if gaps := json.loads(attributes["numafit.io/gaps"]):
         raise NotReadyError(f"the NRT of {node.name} has gaps: {gaps}")

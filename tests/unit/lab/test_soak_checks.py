@@ -32,9 +32,11 @@ def test_a_refusal_with_no_evidence_is_ours():
     assert cause() is None
 
 
-def test_a_loss_excuses_only_a_pod_that_was_bound_before_it_was_known():
-    assert cause(losses=[LOSS]) is Cause.PLUGIN_KILLED
-    assert cause(replace(POD, bound_at=101 + LAG + 0.1), losses=[LOSS]) is None
+@pytest.mark.parametrize("kind", [Cause.PLUGIN_KILLED, Cause.KUBELET_RESTARTED])
+def test_a_loss_excuses_only_a_pod_that_was_bound_before_it_was_known(kind):
+    losses = [replace(LOSS, cause=kind)]
+    assert cause(losses=losses) is kind
+    assert cause(replace(POD, bound_at=101 + LAG + 0.1), losses=losses) is None
 
 
 @pytest.mark.parametrize("change", [{"node": "n1"}, {"began": 104}, {"ended": 102}])
@@ -47,19 +49,6 @@ def test_a_loss_is_no_excuse_once_the_kubelet_has_had_the_devices_again():
     assert cause(**evidence) is None
     assert cause(**evidence, admissions=[(101.9, "p")]) is Cause.PLUGIN_KILLED
     assert cause(**evidence, refusal=replace(REFUSAL, why=f'reason="OutOf{GPU}"')) is Cause.PLUGIN_KILLED
-
-
-@pytest.mark.parametrize(
-    ("ended", "admitted", "expected"),
-    [(99, 102, Cause.PODS_REVIVED), (101, 102, None), (99, 50, None), (99, 104, None)],
-)
-def test_an_ended_pod_is_an_excuse_only_if_the_new_kubelet_admitted_it_first(ended, admitted, expected):
-    evidence = {
-        "losses": [replace(LOSS, cause=Cause.KUBELET_RESTARTED)],
-        "containers": [Container("n0", "old", "app", 50, ended)],
-        "admissions": [(admitted, "old")],
-    }
-    assert cause(replace(POD, devices=frozenset()), **evidence) is expected
 
 
 def test_a_loss_excuses_only_pods_that_ask_for_what_was_lost():

@@ -20,7 +20,8 @@ from numafit.kube.client import WRITES_AT_ONCE, ApiError, Client
 from numafit_scheduler import binder, election, routes
 from numafit_scheduler.extender import Extender
 from numafit_scheduler.lease import Record
-from numafit_scheduler.settings import Candidacy, Settings
+from numafit_scheduler.objects import Published
+from numafit_scheduler.settings import Candidacy, Settings, UnknownNodes
 from tests.unit.library.test_kube import page, write_kubeconfig
 from tests.unit.scheduler.test_extender import Api, free_gpus, pod, publish, record, state, turns
 
@@ -286,3 +287,15 @@ async def test_a_standby_learns_from_a_refusal_and_does_not_count_it():
     replica.extender.on_pod(None, bound)
     replica.extender.on_pod(bound, replace(bound, finished=True, reason="TopologyAffinityError"))
     assert (replica.cache.refusals, replica.cache.index.fits("n", bound.demand)) == ({}, False)
+
+
+@pytest.mark.parametrize("unknown_nodes", UnknownNodes)
+async def test_a_node_whose_kubelet_is_away_is_not_even_a_last_resort(unknown_nodes):
+    extender = Extender(Settings(unknown_nodes=unknown_nodes), Api())
+    publish(extender.cache, state(4, 4))
+    await extender.filter(pod("early", 1), ["n"])
+    publish(extender.cache, Published("n", state(4, 4), kubelet_away=True))
+    assert "kubelet is down" in (await extender.filter(pod("late", 1), ["n"])).failed["n"]
+    assert extender.preempt(pod("late", 1), {"n": {"victim"}}) == []
+    with pytest.raises(binder.BindError, match="kubelet is down"):
+        await extender.bind("early", None, "n")
