@@ -360,6 +360,7 @@ spec:
       - '*'
       resources:
       - pods
+      - pods/status
       operations:
       - UPDATE
   variables:

@@ -106,6 +106,11 @@ def test_the_scheduler_changes_nothing_of_a_pod_but_its_annotation(cluster, agen
         {"metadata": {"ownerReferences": [OWNER]}},
     ):
         assert "may change only" in denial(scheduler.patch, f"{PODS}/waiting", change), change
+    # kube-scheduler's own role may patch the status, and the API server keeps the labels of such a patch.
+    condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    scheduler.patch(f"{PODS}/waiting/status", {"status": {"conditions": [condition]}})
+    labelled = {"metadata": {"labels": {"app": "x"}}}
+    assert "may change only" in denial(scheduler.patch, f"{PODS}/waiting/status", labelled)
 
 
 def test_the_plain_manifests_apply_and_delete(cluster):

@@ -157,6 +157,47 @@ agent:
     assert container["readinessProbe"]["httpGet"]["host"] == "127.0.0.1"
 
 
+@pytest.mark.parametrize(
+    ("listen", "on_host_network", "probed"),
+    [("9800", False, None), ("[::]:9800", False, None), ("127.0.0.1:9800", True, "127.0.0.1")],
+)
+def test_the_kubelet_can_probe_where_the_agent_listens(listen, on_host_network, probed):
+    pod = pod_of(render({"agent": {"config": {"listen": listen, "pools": []}}}))
+    (container,) = pod["containers"]
+    assert container["ports"][0]["containerPort"] == 9800
+    assert pod.get("hostNetwork", False) == on_host_network
+    assert container["startupProbe"]["httpGet"].get("host") == probed
+
+
+def test_paths_that_meet_are_mounted_once_and_no_wider():
+    objects = render("""
+agent:
+  config:
+    stateDir: /var/run/cdi/numafit
+    kubelet: {configFile: /var/lib/kubelet/config.yaml, configDir: /var/lib/kubelet}
+    gpu: {toolkitSpecDirs: [/etc/cdi, /etc/cdi/, /state]}
+  groups:
+    top: {config: {stateDir: /state}}
+""")
+    for (kind, name), each in objects.items():
+        if kind == "DaemonSet":
+            pod = each["spec"]["template"]["spec"]
+            mounts = pod.get("initContainers", pod["containers"])[0]["volumeMounts"]
+            targets = [mount["mountPath"] for mount in mounts]
+            assert len(set(targets)) == len(targets), name
+            assert {volume["name"] for volume in pod["volumes"]} == {mount["name"] for mount in mounts}
+            # Mounted singly, the file would stay as it was when someone replaces it.
+            assert not {"/host/", "/host/var/lib/kubelet/config.yaml"} & set(targets), name
+    assert config_of(objects).kubelet.config_file == "/host/var/lib/kubelet/config.yaml"
+    assert "/state" in host_access(pod_of(objects))[0] & host_access(pod_of(objects, "numafit-agent-top"))[1]
+
+
+def test_a_group_can_drop_a_common_limit():
+    objects = render({"agent": {"groups": {"big": {"resources": {"limits": {"memory": None}}}}}})
+    # The API server would read a null as 0, which is less than the request.
+    assert pod_of(objects, "numafit-agent-big")["containers"][0]["resources"]["limits"] == {}
+
+
 def test_a_config_means_the_same_through_helm():
     text = (
         (ROOT / "examples/agent.yaml").read_text()
@@ -215,6 +256,8 @@ def test_a_group_overrides_the_common_values_and_rolls_alone():
         ("image: {tag: 1.10}", "tag"),
         ("scheduler: {strategy: tight}", "strategy"),
         ("scheduler: {name: default-scheduler}", "compete for every pod"),
+        ("scheduler: {kubeScheduler: {config: {leaderElection: {leaderElect: false}}}}", "leaderElect"),
+        ("scheduler: {kubeScheduler: {config: {leaderElection: {resourceName: mine}}}}", "resourceName"),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, named):
@@ -242,6 +285,7 @@ def test_each_part_can_be_turned_off(default, values, gone):
     ("version", "tag", "has_quota"),
     [
         ("v1.34.3", "v1.34.3", False),
+        ("1.34", "v1.34.0", False),
         ("v1.33.5-eks-113cf36", "v1.33.5", False),
         ("1.32.4-gke.1", "v1.32.4", True),
     ],
@@ -250,6 +294,22 @@ def test_kube_scheduler_has_the_clusters_version(version, tag, has_quota):
     objects = render(None, f"--kube-version={version}")
     assert pod_of(objects, "numafit-scheduler", "Deployment")["containers"][1]["image"].endswith(f":{tag}")
     assert (("ResourceQuota", "numafit-critical-pods") in objects) == has_quota
+
+
+@pytest.mark.parametrize(
+    ("version", "stock", "path"),
+    [
+        ("v1.31.0-eks-1", {}, "/readyz"),
+        ("v1.30.9", {}, "/healthz"),
+        ("v1.31.0", {"image": {"tag": "v1.30.9"}}, "/healthz"),
+        ("v1.34.0", {"image": {"tag": "patched"}}, "/readyz"),
+        ("v1.34.0", {"config": {"delayCacheUntilActive": True}}, "/healthz"),
+    ],
+)
+def test_a_kube_scheduler_that_stands_by_can_become_ready(version, stock, path):
+    objects = render({"scheduler": {"kubeScheduler": stock}}, f"--kube-version={version}")
+    containers = pod_of(objects, "numafit-scheduler", "Deployment")["containers"]
+    assert [each["readinessProbe"]["httpGet"]["path"] for each in containers] == ["/readyz", path]
 
 
 def test_the_chart_the_example_and_the_lab_configure_one_extender(default):

@@ -8,6 +8,12 @@ the API, and that config as the container sees it. All privileges follow from he
 {{- $groups := list -}}
 {{- range $name := prepend (keys $named | sortAlpha) "" -}}
   {{- $values := mergeOverwrite (deepCopy $common) (deepCopy (get $named $name | default dict)) -}}
+  {{- /* Helm drops a null only over a default of its own, and the API server would read it as 0. */ -}}
+  {{- range $amounts := $values.resources -}}
+    {{- range $key, $amount := $amounts -}}
+      {{- if kindIs "invalid" $amount }}{{ $_ := unset $amounts $key }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
   {{- $group := include "numafit.needs" $values | fromJson -}}
   {{- $_ := set $group "values" $values -}}
   {{- $_ := set $group "name" $name -}}
@@ -94,18 +100,42 @@ the API, and that config as the container sees it. All privileges follow from he
 
 {{- $listen := $config.listen | default ":9717" -}}
 {{- $port := regexFind "[0-9]+$" $listen -}}
-{{- $host := trimSuffix (print ":" $port) $listen | trimAll "[]" -}}
+{{- $host := trimSuffix $port $listen | trimSuffix ":" | trimAll "[]" -}}
+{{- /* The kubelet probes an address from the host's network, so the agent must listen on it there. */ -}}
+{{- $host = has $host (list "0.0.0.0" "::") | ternary "" $host -}}
 {{- toJson (dict
   "file" (toYaml $config)
-  "mounts" $mounts
+  "mounts" (include "numafit.distinct" $mounts | fromJsonArray)
   "port" $port
-  "host" (has $host (list "0.0.0.0" "::") | ternary "" $host)
+  "host" $host
   "privileged" $privileged
   "gpu" (hasKey $has "gpu")
-  "hostNetwork" (hasKey $has "rdma")
+  "hostNetwork" (or (hasKey $has "rdma") (not (empty $host)))
   "labels" (ne (toString $config.gpu.labels) "false")
   "configz" (ne (toString $config.kubelet.configSource) "file")
 ) -}}
+{{- end }}
+
+{{/*
+Takes mounts, and gives as JSON one for each path, with the access of all. A file in a mounted folder gets none,
+since that would go on showing the old file once it is replaced.
+*/}}
+{{- define "numafit.distinct" -}}
+{{- $byPath := dict -}}
+{{- $distinct := list -}}
+{{- range $mount := . -}}
+  {{- $isCovered := false -}}
+  {{- if eq (toString .type) "File" -}}
+    {{- range $ }}{{ if hasPrefix (print .path "/") $mount.path }}{{ $isCovered = true }}{{ end }}{{ end -}}
+  {{- end -}}
+  {{- if hasKey $byPath .path -}}
+    {{- $_ := merge (get $byPath .path) . -}}
+  {{- else if not $isCovered -}}
+    {{- $_ := set $byPath .path . -}}
+    {{- $distinct = append $distinct . -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $distinct -}}
 {{- end }}
 
 {{/* Takes the root, a group, and "agent" or "cleanup" as the component. */}}

@@ -104,7 +104,7 @@ runAsUser: 65532
 runAsGroup: 65532
 {{- end }}
 
-{{/* Takes the root, and the fields of httpGet as "get". */}}
+{{/* Takes the root, the fields of httpGet as "get", and optionally the path for readiness as "ready". */}}
 {{- define "numafit.probes" -}}
 {{- $probes := .root.Values.probes -}}
 {{- $alive := merge (dict "path" "/healthz") .get -}}
@@ -119,7 +119,7 @@ livenessProbe:
   periodSeconds: 20
   failureThreshold: 3
 readinessProbe:
-  httpGet: {{ toJson (merge (dict "path" "/readyz") .get) }}
+  httpGet: {{ toJson (merge (dict "path" (.ready | default "/readyz")) .get) }}
   timeoutSeconds: {{ $probes.timeoutSeconds }}
   periodSeconds: 10
   failureThreshold: 2

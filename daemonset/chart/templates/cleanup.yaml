@@ -9,13 +9,14 @@
 {{- $daemonSets = append $daemonSets (print $name "-cleanup" .suffix) }}
 {{- $mounts := list }}
 {{- range .mounts }}
-{{- if eq .name "state" }}
-{{- /* A folder can be removed only from the one above it. */}}
+{{- if and (eq .name "state") (ne (dir .path) "/") }}
+{{- /* A folder can be removed only from the one above it. That is not worth the host's whole root. */}}
 {{- $mounts = append $mounts (dict "name" "state" "path" (dir .path) "writable" true) }}
 {{- else if .writable }}
 {{- $mounts = append $mounts . }}
 {{- end }}
 {{- end }}
+{{- $mounts = include "numafit.distinct" $mounts | fromJsonArray }}
 {{- /* On GKE, the quota for critical pods has gone by now. */}}
 {{- $_ := unset .values "priorityClassName" }}
 {{- $group := merge (dict "suffix" .suffix "group" . "mounts" $mounts) $this }}

@@ -85,9 +85,10 @@ spec:
 {{- include "numafit.policy" (dict "root" . "component" "scheduler" "cluster" true) }}
   matchConstraints:
     resourceRules:
+      # kube-scheduler's own role may patch a status, and such a patch can change labels too.
       - apiGroups: [""]
         apiVersions: ["*"]
-        resources: [pods]
+        resources: [pods, pods/status]
         operations: [UPDATE]
   variables:
     {{- include "numafit.changedKeys" "labels" | nindent 4 }}

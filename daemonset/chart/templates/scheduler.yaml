@@ -26,12 +26,23 @@ extenders:
 {{- $values := .Values.scheduler }}
 {{- $stock := $values.kubeScheduler }}
 {{- $selector := merge (dict "app.kubernetes.io/component" "scheduler") (include "numafit.selector" . | fromYaml) }}
-{{- $config := mergeOverwrite (include "numafit.kubeSchedulerConfig" . | fromYaml) (deepCopy ($stock.config | default dict)) | toYaml }}
+{{- $own := include "numafit.kubeSchedulerConfig" . | fromYaml }}
+{{- $merged := mergeOverwrite (deepCopy $own) (deepCopy ($stock.config | default dict)) }}
+{{- $config := toYaml $merged }}
+{{- range $key, $value := $own.leaderElection }}
+{{- if ne (toString (get ($merged.leaderElection | default dict) $key)) (toString $value) }}
+{{- fail (printf "scheduler.kubeScheduler.config: leaderElection.%s must stay %v, or the extender would never get its turn" $key $value) }}
+{{- end }}
+{{- end }}
 {{- if eq $values.name "default-scheduler" }}
 {{- fail "scheduler.name: two schedulers would compete for every pod; docs/install.md shows how to extend the default one" }}
 {{- end }}
-{{- /* Without a vendor's suffix, as in v1.34.1-eks-113cf36. */}}
-{{- $version := $stock.image.tag | default (regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version) }}
+{{- /* Without a vendor's suffix, as in v1.34.1-eks-113cf36, and with a patch number even after --kube-version=1.34. */}}
+{{- $cluster := semver .Capabilities.KubeVersion.Version }}
+{{- $version := $stock.image.tag | default (printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch) }}
+{{- /* /readyz came with 1.31, and fails on a standby that delays its cache, for which a rollout would wait for ever. */}}
+{{- $isOld := semverCompare "<1.31.0-0" (regexFind "^v1\\.[0-9]+" $version | default $cluster.Original) }}
+{{- $ready := or $isOld $merged.delayCacheUntilActive | empty | ternary "/readyz" "/healthz" }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -111,7 +122,7 @@ spec:
           ports:
             - name: https
               containerPort: 10259
-          {{- include "numafit.probes" (dict "root" . "get" (dict "port" "https" "scheme" "HTTPS")) | nindent 10 }}
+          {{- include "numafit.probes" (dict "root" . "get" (dict "port" "https" "scheme" "HTTPS") "ready" $ready) | nindent 10 }}
           resources: {{ toJson ($stock.resources | default dict) }}
           securityContext:
             {{- include "numafit.nobody" . | nindent 12 }}
