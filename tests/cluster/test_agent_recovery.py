@@ -54,6 +54,7 @@ def assert_none_wrong(versions, truth):
 
 def test_20_kubelet_restarts(busy_cluster, node):
     truth, ids = node.nrt(), node.device_ids()
+    memory = checks.metric(node, "process_resident_memory_bytes")
     with checks.every_version(busy_cluster, node) as versions:
         for restart in range(20):
             confirmed = checks.metric(node, "numafit_nrt_confirmed_timestamp_seconds")
@@ -67,6 +68,8 @@ def test_20_kubelet_restarts(busy_cluster, node):
             checks.wait_until_true(node)
     assert_none_wrong(versions, truth)
     assert len(list((node.kubelet_dir / "device-plugins").glob("numafit-*.sock"))) == 3
+    # Left to the collector, the old servers and TLS contexts would take 8 MiB by now.
+    assert 0 < checks.metric(node, "process_resident_memory_bytes") < memory + (5 << 20)
 
 
 def test_an_agent_that_is_killed_comes_back_with_the_same_devices(busy_cluster, node):

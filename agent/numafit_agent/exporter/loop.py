@@ -1,6 +1,7 @@
 """The exporter's loop. Each write directly follows its own reading, so no retry can publish an old state."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # Keeps a quarrel with another writer of the same object down to one write a second.
 _REPAIR_SECONDS = 1.0
+_OUTAGE_SECONDS = 0.3
 
 
 class Exporter:
@@ -135,6 +137,9 @@ class Exporter:
             self.pacer.succeeded()
             if self._reported:
                 log.info("the NodeResourceTopology is up to date again")
+            if self._trouble and began - self._trouble[0] > _OUTAGE_SECONDS:
+                # Dead servers and TLS contexts are large and few, so the collector would take long to come.
+                gc.collect()
             self._trouble = self._reported = None
             self.confirmed_at = time.time()
             result = "ok"
