@@ -88,7 +88,8 @@ class Churn:
             if not (
                 pod.node and self._rng.random() < 0.3 and self._end(pod.name, self._cluster.node(pod.node))
             ):
-                self._cluster.api.delete(f"{PODS}/{pod.name}")
+                # The API server deletes an unbound pod by force, even if a binding lands meanwhile.
+                self._cluster.api.delete(f"{PODS}/{pod.name}", version=None if pod.node else pod.version)
                 self._leaving.add(pod.name)
                 self._diary.note(f"{pod.name} deleted", quiet=True)
         for _ in range(arrivals):

@@ -19,6 +19,7 @@ class Pod(Struct, frozen=True, kw_only=True):
     containers: int
     """With init containers."""
     devices: frozenset[str]
+    version: str = ""
     node: str | None = None
     bound_at: float | None = None
     deleted_at: float | None = None
@@ -85,6 +86,7 @@ class Roster:
             pod = replace(pod, deleted_at=time.time())
         self.pods[name] = replace(
             pod,
+            version=stored["metadata"]["resourceVersion"],
             running=pod.running or status["phase"] == "Running",
             finished=status["phase"] in ("Succeeded", "Failed"),
             # A pod that is deleted before it has run fails too, but with no reason.
