@@ -3,7 +3,7 @@
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 leaderElection:
-  # Run one copy: two extenders would not know of each other's reservations.
+  # For one copy. For more, elect here and name the Lease to each extender: see docs/scheduler.md.
   leaderElect: false
 profiles:
   - schedulerName: numafit
