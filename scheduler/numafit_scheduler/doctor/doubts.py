@@ -39,7 +39,8 @@ def _of_unbound(snapshot: Snapshot, scheduler: str) -> Iterator[tuple[str, Findi
     for pod in snapshot.pods_on(UNBOUND):
         if pod.scheduler != scheduler or pod.terminating or pod.finished:
             continue
-        if not pod.tried:
+        # kube-scheduler leaves no mark on a pod that waits for its ResourceClaim to exist.
+        if not (pod.tried or pod.has_claims):
             message = f"no scheduler named {scheduler} has looked at these pods"
         # kube-scheduler quotes the URL of a call that failed. A declined bind is an error too, and normal.
         elif "/filter" in pod.scheduling_error:

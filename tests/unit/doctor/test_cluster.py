@@ -216,6 +216,7 @@ CASES = {
     ),
     "a scheduler by digest": ({"deployments": [deployment("a/b@sha256:1.2")]}, "unchecked scheduler-version"),
     "a pod that nobody looks at": ({"pods": [unbound()]}, "error scheduler-down"),
+    "a pod that waits for its claim": ({"pods": [unbound(resourceClaims=[{"name": "nic"}])]}, None),
     "another scheduler's pod": ({"pods": [unbound(schedulerName="other")]}, None),
     "a pod that does not fit": ({"pods": [unscheduled("Unschedulable")]}, None),
     "a declined bind": ({"pods": [unscheduled("SchedulerError", "binding rejected")]}, None),
