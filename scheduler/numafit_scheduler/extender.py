@@ -174,6 +174,10 @@ class Extender:
         pod = self._filtered.pop(uid, None) or watched
         if pod is None or pod.uid != uid:
             raise BindError("the pod is not known")
+        # A kube-scheduler whose own watch lags offers such pods, which must not be counted twice.
+        if watched and watched.uid == uid and watched.node:
+            self.cache.unreserve(uid)
+            raise BindError(f"the pod is already bound to {watched.node}")
         await self.binder.bind(pod, node)
 
     async def _learn_winner(self) -> None:

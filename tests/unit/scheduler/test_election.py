@@ -23,7 +23,7 @@ from numafit_scheduler.lease import Record
 from numafit_scheduler.objects import Published
 from numafit_scheduler.settings import Candidacy, Settings, UnknownNodes
 from tests.unit.library.test_kube import page, write_kubeconfig
-from tests.unit.scheduler.test_extender import Api, free_gpus, pod, publish, record, state, turns
+from tests.unit.scheduler.test_extender import Api, free_gpus, holding, pod, publish, record, state, turns
 
 LONG = 3000
 
@@ -299,3 +299,15 @@ async def test_a_node_whose_kubelet_is_away_is_not_even_a_last_resort(unknown_no
     assert extender.preempt(pod("late", 1), {"n": {"victim"}}) == []
     with pytest.raises(binder.BindError, match="kubelet is down"):
         await extender.bind("early", None, "n")
+
+
+async def test_a_pod_that_the_last_leader_bound_is_not_counted_again_when_offered_again():
+    api, bound = Api(), record("a", 2, node="n")
+    api.error = ApiError("already assigned", 409)
+    extender = Replica(api).extender
+    publish(extender.cache, holding(state(4, 4), bound))
+    extender.on_pod(None, bound)
+    await extender.filter(pod("a", 2), ["n"])
+    with pytest.raises(binder.BindError, match="already bound to n"):
+        await extender.bind("a", bound, "n")
+    assert free_gpus(extender.cache) == 6
