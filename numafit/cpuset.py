@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 
-from numafit import limits
+from numafit import limits, memo
 from numafit.text import quoted
 
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -18,7 +17,7 @@ def parse(text: str) -> frozenset[int]:
     return (len(text) <= _LONGEST_KEPT and _if_small(text)) or _parse(text)
 
 
-@lru_cache(maxsize=2048)
+@memo.passing(maxsize=2048)
 def _if_small(text: str) -> frozenset[int] | None:
     ids = _parse(text)
     return ids if len(ids) <= _LARGEST_KEPT else None

@@ -6,11 +6,10 @@ whose partners are free; the second takes the partners of the first.
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 from msgspec import Struct
 
-from numafit import arrangement, chooser, wiring
+from numafit import arrangement, chooser, memo, wiring
 from numafit.arrangement import Unit
 from numafit.wiring import Place, Wiring
 
@@ -69,7 +68,7 @@ def _side(partner: Partner, nodes: set[int], expected: int) -> _Side:
     return _Side(partner.wiring, tuple(slots))
 
 
-@lru_cache(maxsize=1 << 14)
+@memo.passing(maxsize=1 << 14)
 def _choose(own: _Side, size: int, partners: tuple[_Side, ...]) -> tuple[str, ...]:
     positions = [at for at, number in enumerate(own.slots) if number]
     if not partners or _HELD in partners[0].slots:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import combinations
+
+from numafit import memo
 
 Members = tuple[int, ...]
 
@@ -23,7 +24,7 @@ class TooManySplitsError(DistributionError):
     """The search was given up. Its cost triples with each further zone."""
 
 
-@lru_cache(maxsize=1024)
+@memo.passing(maxsize=1024)
 def plan(
     free: tuple[int, ...], count: int, group: int, fewest_zones: int
 ) -> tuple[tuple[int, int], ...] | None:

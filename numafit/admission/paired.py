@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 from msgspec import Struct
 
-from numafit import pairing, wiring
+from numafit import memo, pairing, wiring
 from numafit.admission import device_manager
 from numafit.admission.device_manager import Slots, Stock
 from numafit.demand import Amounts
@@ -37,7 +37,7 @@ def outcomes(stocks: Mapping[str, Stock], wanted: Amounts, mask: int) -> Outcome
     return _outcomes(tuple(wired), wanted, mask)
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def _outcomes(wired: _Stocks, wanted: Amounts, mask: int) -> Outcomes:
     stocks = {resource.name: Stock(resource, {}, dict(reusable)) for resource, reusable in wired}
     asked = [(name, count) for name, count in wanted if count and name in stocks]

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from numafit import cpuset, limits
+from numafit import cpuset, limits, memo
 from numafit.node import Core, CpuLayout, Device, Holding, MemoryBlock, NodeState, Resource
 from numafit.policy import Policy
 from numafit.wiring import Place, Wiring
@@ -148,7 +148,7 @@ def _encode_wiring(wiring: Wiring) -> _Wiring:
     return _Wiring(wiring.role, places, links, wiring.pack, wiring.per_gpu)
 
 
-@lru_cache(maxsize=512)
+@memo.passing(maxsize=512)
 def _encode_holding(holding: Holding) -> _Holding:
     devices: dict[str, dict[str, int]] = {}
     for resource, device, slots in holding.devices:

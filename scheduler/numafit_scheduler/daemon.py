@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 
+from numafit import memo
 from numafit.kube import endpoints
 from numafit.kube.client import Client
 from numafit_scheduler import metrics, routes
@@ -17,6 +18,8 @@ from numafit_scheduler.settings import Settings
 from numafit_scheduler.sources import Sources
 
 log = logging.getLogger(__name__)
+
+_TIDYING_SECONDS = 30.0
 
 
 async def run(settings: Settings, kubeconfig: Path | None) -> None:
@@ -33,7 +36,7 @@ async def run(settings: Settings, kubeconfig: Path | None) -> None:
 class _Scheduler:
     def __init__(self, settings: Settings, api: Client) -> None:
         self._settings = settings
-        self._has_synced = False
+        self._has_synced = self._has_reconnected = False
         self._extender = extender = Extender(
             settings, api, self._problem, counts_refusals=lambda: self._election.held_last
         )
@@ -75,8 +78,8 @@ class _Scheduler:
             asyncio.TaskGroup() as group,
         ):
             log.info("started", extra={"extender": settings.extender_address, "listen": settings.listen})
-            parts = (sources.follow(), election.run(), extender.waker.run(extender.cache), self._keep_house())
-            tasks = [group.create_task(part) for part in parts]
+            parts = (sources.follow(), election.run(), extender.waker.run(extender.cache))
+            tasks = [group.create_task(part) for part in (*parts, self._keep_house(), self._tidy())]
             await stop.wait()
             for task in tasks:
                 task.cancel()
@@ -93,6 +96,7 @@ class _Scheduler:
             return
         cache = self._extender.cache
         cache.prepare()
+        self._has_reconnected = self._has_synced
         # Only once: whatever is frozen stays for good, even when it has become garbage.
         if not self._has_synced:
             self._has_synced = True
@@ -105,3 +109,12 @@ class _Scheduler:
             await asyncio.sleep(0.5)
             if not self._sources.problem():
                 self._extender.cache.expire()
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDYING_SECONDS)
+            memo.forget()
+            if self._has_reconnected:
+                # Dead connections are large and few, so the collector would take long to come.
+                self._has_reconnected = False
+                gc.collect()

@@ -142,8 +142,9 @@ class Election:
         self._end("the Lease has not been renewed in time")
 
     def _end(self, reason: str) -> None:
-        for pending in filter(None, (self._timer, self._preparation)):
-            pending.cancel()
+        for pending in (self._timer, self._preparation):
+            if pending:
+                pending.cancel()
         if self._in_term.is_set():
             self._in_term.clear()
             self._prepared.clear()

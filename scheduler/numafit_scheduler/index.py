@@ -8,11 +8,11 @@ import bisect
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Iterable, Iterator
-from functools import lru_cache
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
+from numafit import memo
 from numafit.admission import Admitted, Refused, Verdict, admit, filled, wording
 from numafit.demand import Demand
 from numafit.node import NodeState
@@ -328,4 +328,4 @@ def _estimate(before: room.Room, demand: Demand, strategy: Strategy, graded: boo
 
 
 # Nodes pass through the same counts again and again. A new shape goes round this, so as not to flush it.
-_recalled = lru_cache(maxsize=1 << 16)(_estimate)
+_recalled = memo.passing(maxsize=1 << 16)(_estimate)

@@ -9,6 +9,7 @@ from operator import mul
 
 from msgspec import Struct
 
+from numafit import memo
 from numafit.node import CPU, MEMORY
 from numafit_scheduler.room import Counts, Hardware, Room, Zones
 from numafit_scheduler.settings import Strategy
@@ -100,7 +101,7 @@ def _worth(scale: _Scale, free: Counts) -> float:
 
 
 # Enough for every node of the largest cluster, and for the states that they were in lately.
-@lru_cache(maxsize=16384)
+@memo.passing(maxsize=16384)
 def appraise(room: Room) -> Appraisal:
     scales, per_unit = _scales(room.hardware)
     unused = sum([sum(map(mul, zone, per_unit)) for zone in room.free])

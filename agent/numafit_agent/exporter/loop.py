@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from numafit import memo
 from numafit.errors import NumafitError
 from numafit.kube.client import Client
 from numafit.kube.meta import Object
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 # Keeps a quarrel with another writer of the same object down to one write a second.
 _REPAIR_SECONDS = 1.0
 _OUTAGE_SECONDS = 0.3
+# By turns rather than by time, so that an idle node does no work for it.
+_TURNS_PER_TIDYING = 200
 
 
 class Exporter:
@@ -68,6 +71,7 @@ class Exporter:
         self._checkup = checkup
         self._has_said_stopping = False
         self._patience = Patience()
+        self._untidy_turns = 0
         self._recollection = state.Recollection()
         self._trouble: tuple[float, str] | None = None
         self._reported: str | None = None
@@ -137,9 +141,7 @@ class Exporter:
             self.pacer.succeeded()
             if self._reported:
                 log.info("the NodeResourceTopology is up to date again")
-            if self._trouble and began - self._trouble[0] > _OUTAGE_SECONDS:
-                # Dead servers and TLS contexts are large and few, so the collector would take long to come.
-                gc.collect()
+            self._tidy(after_outage=bool(self._trouble and began - self._trouble[0] > _OUTAGE_SECONDS))
             self._trouble = self._reported = None
             self.confirmed_at = time.time()
             result = "ok"
@@ -147,6 +149,14 @@ class Exporter:
         for mirror in (self.pods, self._nodes):
             mirror.hurry(self.pacer.is_behind)
         self._on_refresh(result, time.monotonic() - began)
+
+    def _tidy(self, *, after_outage: bool) -> None:
+        """Dead servers and connections are large and few, so the collector would take long to come."""
+        self._untidy_turns += 1
+        if after_outage or self._untidy_turns >= _TURNS_PER_TIDYING:
+            self._untidy_turns = 0
+            memo.forget()
+            gc.collect()
 
     async def _refresh(self) -> None:
         if problem := self.pods.problem or self._nodes.problem:

@@ -8,6 +8,7 @@ from pathlib import Path
 import grpc
 from msgspec import Struct
 
+from numafit import memo
 from numafit.errors import NumafitError
 from numafit.node import MemoryBlock
 from numafit_deviceplugins import sockets
@@ -119,7 +120,7 @@ def parse_list(response: pb.ListPodResourcesResponse) -> tuple[ListedPod, ...]:
 
 
 # A reading differs from the last by a pod or two. A pod's devices come in any order, so it has several forms.
-@lru_cache(maxsize=1024)
+@memo.passing(maxsize=1024)
 def _listed_pod(encoded: bytes) -> ListedPod:
     pod = pb.PodResources.FromString(encoded)
     return ListedPod(pod.namespace, pod.name, {each.name: _assignment(each) for each in pod.containers[:]})

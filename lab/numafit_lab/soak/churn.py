@@ -34,8 +34,9 @@ def manifest(name: str, rng: Random) -> Json:
         limits = {"cpu": rng.choice((1, 2, 6, 10)), "memory": f"{rng.choice((1, 8, 24))}Gi"}
         return pods.container(name, limits | {each: rng.randint(1, 2) for each in resources})
 
+    inits: list[Json] = []
     if kind == "exclusive":
-        inits, apps = [], [container("app", GPU, VIRTUAL_FUNCTION)]
+        apps = [container("app", GPU, VIRTUAL_FUNCTION)]
     else:
         # PodResources omits a finished init container, so this one asks only for what the next takes over.
         passing = pods.container(INIT_CONTAINER, {"cpu": "500m", "memory": "1Gi", GPU: 1})

@@ -1,6 +1,5 @@
 """What the runtime was told to give each container, and whether two held one exclusive device at once."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -50,11 +49,11 @@ def double_grants(containers: Iterable[Container]) -> list[str]:
             holders[container.node, file].append(container)
     found = []
     for (node, file), sharing in sorted(holders.items()):
-        sharing.sort(key=lambda container: container.began)
-        longest = itertools.accumulate(sharing, lambda one, other: max(one, other, key=lambda c: c.ended))
-        found += [
-            f"{file} of {node} was given to {later.pod}/{later.name} while {held.pod}/{held.name} had it"
-            for held, later in zip(longest, sharing[1:], strict=False)
-            if later.began < held.ended
-        ]
+        held, *others = sorted(sharing, key=lambda container: container.began)
+        for later in others:
+            if later.began < held.ended:
+                names = f"{later.pod}/{later.name} while {held.pod}/{held.name}"
+                found.append(f"{file} of {node} was given to {names} had it")
+            if later.ended > held.ended:
+                held = later
     return found

@@ -15,6 +15,8 @@ from numafit_lab.soak.churn import INIT_CONTAINER
 from numafit_lab.waiting import NotReadyError
 from numafit_proto import podresources_pb2 as pb
 
+_NO_ZONE = -1
+
 Amounts = Counter[tuple[int, str]]
 """By zone and resource."""
 
@@ -143,7 +145,7 @@ def _left(
     cpus = set(allocatable.cpu_ids).difference(*(each.cpu_ids for each in taken))
     left = Counter((zone_of[cpu], "cpu") for cpu in cpus)
     devices = _device_units([allocatable]) - _device_units(taken)
-    left.update((zone, resource) for zone, resource, _ in devices if zone is not None)
+    left.update((zone, resource) for zone, resource, _ in devices if zone != _NO_ZONE)
     for sign, blocks in ((1, allocatable.memory), *((-1, each.memory) for each in taken)):
         for block in blocks:
             left[block.topology.nodes[0].ID, block.memory_type] += sign * block.size
@@ -152,11 +154,11 @@ def _left(
 
 def _device_units(
     holders: Iterable[pb.AllocatableResourcesResponse | pb.ContainerResources],
-) -> set[tuple[int | None, str, str]]:
+) -> set[tuple[int, str, str]]:
     return {
         (zone, entry.resource_name, device)
         for holder in holders
         for entry in holder.devices
         for device in entry.device_ids
-        for zone in [each.ID for each in entry.topology.nodes] or [None]
+        for zone in [each.ID for each in entry.topology.nodes] or [_NO_ZONE]
     }

@@ -1,0 +1,10 @@
+"""Caches that a daemon empties."""
+
+from numafit import cpuset, memo
+
+
+def test_a_passing_value_is_kept_until_it_is_forgotten():
+    first = cpuset.parse("3-5")
+    assert cpuset.parse("3-5") is first
+    memo.forget()
+    assert (cpuset.parse("3-5") is first, cpuset.parse("3-5")) == (False, first)
