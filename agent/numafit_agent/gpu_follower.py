@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from numafit import limits
 from numafit.machine import Machine
 from numafit_agent import gpu_health
 from numafit_agent.gpu_health import Health
@@ -45,7 +46,7 @@ class GpuFollower:
     """`on_change()` is called when `apply` may give another result."""
 
     def __init__(self, root: Path, config: GpuConfig, paths: Paths, on_change: Callable[[], None]) -> None:
-        self.xids: Counter[tuple[str, str]] = Counter()
+        self.xids: Counter[tuple[str, int]] = Counter()
         """By address and number, ignored ones too."""
         self.latest: Survey | None = None
         self.watches = config.serve != "never"
@@ -203,7 +204,7 @@ class GpuFollower:
 
     def _on_event(self, event: Event) -> None:
         if event.xid is not None:
-            key = event.address, gpu_health.xid_label(event.xid)
+            key = event.address, event.xid if 0 <= event.xid <= limits.XID else -1
             self.xids[key] += 1
             # A faulty program can raise thousands.
             if self.xids[key] == 1:

@@ -6,6 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from numafit_agent.gpu_follower import GpuFollower
+from numafit_agent.gpu_health import xid_label
 
 
 class GpuMetrics(Collector):
@@ -24,7 +25,7 @@ class GpuMetrics(Collector):
             "numafit_gpu_xids", "Xid events, ignored ones too.", labels=["device", "xid"]
         )
         for (address, xid), count in self._gpus.xids.items():
-            xids.add_metric([address, xid], count)
+            xids.add_metric([address, xid_label(xid)], count)
         watched = GaugeMetricFamily(
             "numafit_gpu_watched", "1 while a GPU answers and its events are heard.", labels=["device"]
         )

@@ -19,7 +19,24 @@ _TOKEN_SECONDS = 365 * 86400
 
 def accounts() -> list[Json]:
     """The chart's namespace, accounts, roles and admission policies, as it renders them by default."""
-    return list(yaml.safe_load_all(Path(__file__).with_name("accounts.yaml").read_text()))
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return list(yaml.load_all(Path(__file__).with_name("accounts.yaml").read_text(), loader))
+
+
+RULES: dict[str, list[Json]] = {
+    each["metadata"]["name"]: each["rules"] for each in accounts() if each["kind"] == "ClusterRole"
+}
+"""For tests that give a user of their own the cluster-wide rights of one of the accounts."""
+
+
+def role_binding(user: str) -> Json:
+    """To the ClusterRole of the same name."""
+    group = {"apiGroup": "rbac.authorization.k8s.io", "name": user}
+    return {
+        "metadata": {"name": user},
+        "roleRef": {**group, "kind": "ClusterRole"},
+        "subjects": [{**group, "kind": "User"}],
+    }
 
 
 def token(api: Api, account: str, node: str | None = None) -> str:
