@@ -95,6 +95,19 @@ def test_the_example_gets_real_verbs_and_a_real_limit(guest, example):
     guest.wait_for(free, "the NRT to show the slot as taken", until=lambda now: now == expected)
 
 
+def test_the_image_is_compiled_and_has_nothing_of_its_build(guest, example):
+    def run(script):
+        return execute(guest, example.status("rdma"), "sh", "-c", f"{script}; true").split()
+
+    assert run("id -u") == ["65532"]
+    packages = "/opt/numafit/lib/python3*/site-packages"
+    compiled = run(f"cd {packages}; ls numafit*/__pycache__/__init__.*.pyc grpc/__pycache__/__init__.*.pyc")
+    assert {"numafit_agent", "numafit_scheduler", "grpc"} <= {path.split("/")[0] for path in compiled}
+    tools = f"/usr/bin/cc /usr/bin/pip {packages}/pip {packages}/hatchling {packages}/numafit_lab"
+    mirrors = "/etc/pip.conf /etc/apt/sources.list /etc/apt/apt.conf.d/transport.conf /var/lib/apt/lists/*"
+    assert run(f"ls -d /source /wheels {tools} {mirrors}") == []
+
+
 def test_the_doctor_finds_what_this_guest_lacks_and_nothing_else(guest, release, example):
     def faults(output):
         findings = json.loads(output)["findings"]

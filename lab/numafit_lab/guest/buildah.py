@@ -27,7 +27,7 @@ class Buildah:
             *("build", self._policy, "--quiet", "--layers", "--pull=never", "--isolation=chroot"),
             # Its default limits are more than a container or virtual machine may give.
             *("--ulimit=nofile=1024:1024", "--ulimit=nproc=4096:4096"),
-            *(f"--file={containerfile}", *options, context),
+            *(f"--file={containerfile}", *options, str(context)),
         )
         return output.split()[-1]
 

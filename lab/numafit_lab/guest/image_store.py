@@ -1,8 +1,9 @@
 """A disk with containerd's folder on it, and images unpacked there.
 
-The host's CPU takes seconds for this. The guest's took over five minutes for numafit's image.
+The host's CPU takes seconds for this, and an emulated one minutes.
 """
 
+import tempfile
 from pathlib import Path
 
 from numafit_lab import cache
@@ -27,4 +28,5 @@ def write(archives: Path, target: Path) -> None:
 
 
 def _fetch(folder: Path) -> None:
-    apt.Apt(folder / "apt").unpack(folder, "containerd", dependencies=False)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        apt.Apt(Path(scratch)).unpack(folder, "containerd", dependencies=False)
