@@ -1,4 +1,4 @@
-"""Caches whose keys pass, such as a node's states. Left alone, they would fill with dead entries for hours."""
+"""Caches whose keys pass, such as a node's states. Left alone, they would slowly fill with dead entries."""
 
 from collections.abc import Callable
 from functools import lru_cache
