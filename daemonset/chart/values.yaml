@@ -91,9 +91,9 @@ probes:
   startupSeconds: 300
 
 crds:
-  # `auto` leaves alone a NodeResourceTopology CRD that something else has installed.
+  # `auto` leaves alone a NodeResourceTopology or PodGroup CRD that something else has installed.
   install: auto
-  # Whether a CRD of this release stays after `helm uninstall`.
+  # Whether this release's NodeResourceTopology CRD stays after `helm uninstall`. The PodGroup CRD always does.
   keep: false
 
 admissionPolicy:

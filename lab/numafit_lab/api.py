@@ -19,6 +19,7 @@ NODES = "/api/v1/nodes"
 PODS = "/api/v1/namespaces/default/pods"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 NRTS = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
+POD_GROUPS = "/apis/scheduling.x-k8s.io/v1alpha1/namespaces/default/podgroups"
 
 _TIMEOUT_SECONDS = 30
 

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from numafit.errors import NumafitError
 from numafit_lab import pods
-from numafit_lab.api import CRDS, NODES, NRTS, PODS
+from numafit_lab.api import CRDS, NODES, NRTS, POD_GROUPS, PODS
 from numafit_lab.cluster import Cluster, wait_for
 from numafit_lab.runtime import cgroups
 from tests import chart
@@ -17,6 +18,7 @@ from tests.cluster import agent_checks as checks
 from tests.cluster.chart_pods import on_host, process_for
 
 CRD = f"{CRDS}/noderesourcetopologies.topology.node.k8s.io"
+GROUP_CRD = f"{CRDS}/podgroups.scheduling.x-k8s.io"
 OWN_PODS = "/api/v1/namespaces/numafit/pods"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/numafit/leases"
 # The lab's kubelets would make /etc/cdi on the machine that runs them.
@@ -65,6 +67,49 @@ def run_to_its_end(process):
     process.start(wait=False)
     wait_for(lambda: not process.running, process.name)
     assert process.stop() == 0, process.log_tail()
+
+
+def remove(api, crd):
+    api.delete(crd)
+    wait_for(lambda: api.find(crd) is None, "the CRD to go")
+
+
+def pod_group(name, **spec):
+    kind = {"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup"}
+    return kind | {"metadata": {"name": name}, "spec": spec}
+
+
+def test_a_pod_group_is_stored_as_operators_and_schedulers_write_it(cluster):
+    api, path = cluster.api, f"{POD_GROUPS}/mpi"
+    needs = {"cpu": "1500m", "memory": "1.5Gi", "ephemeral-storage": "1e9", "nvidia.com/gpu": 8}
+    written = pod_group("mpi", minMember=3, minResources=needs, scheduleTimeoutSeconds=0)
+    # Go writes a time that is not set as null.
+    api.create(POD_GROUPS, written | {"status": {"scheduleStartTime": None}})
+    status = {
+        "phase": "PreScheduling",
+        "occupiedBy": "default/mpi",
+        "running": 1,
+        "succeeded": 0,
+        "failed": 2,
+    }
+    status["scheduleStartTime"] = "2026-01-02T03:04:05Z"
+    api.patch(f"{path}/status", {"status": status, "spec": {"minMember": 1}})
+    assert (api.get(path)["spec"], api.get(path)["status"]) == (written["spec"], status)
+    assert api.create(POD_GROUPS, pod_group("empty"))["spec"] == {}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"minMember": 0},
+        {"scheduleTimeoutSeconds": -1},
+        {"minResources": {"memory": "1GB"}},
+        {"minResources": {"cpu": -1}},
+    ],
+)
+def test_a_pod_group_with_a_mistake_is_refused(cluster, spec):
+    with pytest.raises(NumafitError, match=f"spec.{next(iter(spec))}"):
+        cluster.api.create(POD_GROUPS, pod_group("wrong", **spec))
 
 
 def test_from_install_to_a_paired_pod_and_back_beside_anothers_crd(cluster):
@@ -142,17 +187,23 @@ def test_a_node_changes_its_group_and_the_crd_belongs_to_whoever_brought_it(clus
     api = cluster.api
     original = api.get(CRD)
     older = [original["spec"]["versions"][0] | {"name": "v1alpha1"}]
-    api.delete(CRD)
-    wait_for(lambda: api.find(CRD) is None, "the CRD to go")
+    remove(api, CRD)
     metadata = {key: original["metadata"][key] for key in ("name", "annotations")}
     api.create(CRDS, {"metadata": metadata, "spec": original["spec"] | {"versions": older}})
     values = {"agent": {"config": CONFIG, "groups": {"big": {}}}, "scheduler": {"enabled": False}}
     with pytest.raises(chart.RefusedError, match="does not serve v1alpha2"):
         install(cluster, values)
-    api.delete(CRD)
-    wait_for(lambda: api.find(CRD) is None, "the CRD to go")
+    remove(api, CRD)
+
+    # Only gangs need PodGroups, so another's CRD of those may have any version.
+    spec = api.get(GROUP_CRD)["spec"]
+    remove(api, GROUP_CRD)
+    spec["versions"][0]["name"] = "v1"
+    theirs = api.create(CRDS, {"metadata": {"name": GROUP_CRD.rpartition("/")[2]}, "spec": spec})
 
     install(cluster, values)
+    assert api.get(GROUP_CRD)["spec"] == theirs["spec"]
+    remove(api, GROUP_CRD)
     uid = api.get(CRD)["metadata"]["uid"]
     wait_for(lambda: groups(cluster), "the common agent", until={"n0": "", "n1": ""}.__eq__)
     api.patch(f"{NODES}/n0", {"metadata": {"labels": {"numafit.io/group": "big"}}})
@@ -165,5 +216,9 @@ def test_a_node_changes_its_group_and_the_crd_belongs_to_whoever_brought_it(clus
 
     install(cluster, values | {"admissionPolicy": {"enabled": False}})
     assert api.get(CRD)["metadata"]["uid"] == uid
+    wait_for(lambda: api.find(POD_GROUPS), "the release's PodGroup CRD to be served")
+    group = api.create(POD_GROUPS, pod_group("kept", minMember=2))
     uninstall(cluster, "--no-hooks")
     wait_for(lambda: api.find(CRD) is None, "the CRD to go with its release")
+    assert "deletionTimestamp" not in api.get(GROUP_CRD)["metadata"]
+    assert api.get(f"{POD_GROUPS}/kept") == group

@@ -19,11 +19,14 @@ GUEST = {"whole_cluster": True, "kubelet_config": {"nodeStatusUpdateFrequency": 
 pytestmark = pytest.mark.parametrize("guest", [pytest.param(GUEST, id="chart")], indirect=True)
 
 GPUS = {"resource": "nvidia.com/gpu", "devices": "gpu"}
-# Helm keeps a namespace that it has made. The empty folders are those that other programs use too.
+# Helm keeps a namespace that it has made, and the chart the CRD of users' objects.
+# The empty folders are those that other programs use too.
 MAY_STAY = {
     f"Namespace {NAMESPACE}",
     f"ConfigMap {NAMESPACE}/kube-root-ca.crt",
     f"ServiceAccount {NAMESPACE}/default",
+    "CustomResourceDefinition podgroups.scheduling.x-k8s.io",
+    "APIService v1alpha1.scheduling.x-k8s.io",
     "folder /etc/cdi",
     "folder /run/cdi",
     "folder /run/k8s.cni.cncf.io",

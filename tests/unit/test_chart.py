@@ -52,6 +52,17 @@ def test_generated_files_are_current():
     assert set(ROOT.glob("daemonset/manifests/**/*.yaml")) <= expected.keys()
 
 
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_crd_of_users_objects_outlives_any_release(keep):
+    objects = render({"crds": {"keep": keep}})
+    groups, nrts = (
+        objects["CustomResourceDefinition", name]["metadata"]["annotations"]
+        for name in ("podgroups.scheduling.x-k8s.io", "noderesourcetopologies.topology.node.k8s.io")
+    )
+    assert groups == {"helm.sh/resource-policy": "keep"}
+    assert ("helm.sh/resource-policy" in nrts, "api-approved.kubernetes.io" in nrts) == (keep, True)
+
+
 def test_the_chart_passes_lint_and_has_the_products_version():
     helm("lint", "--strict", CHART)
     version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]

@@ -1,13 +1,15 @@
 {{- /* Not in the chart's crds/ folder, whose objects Helm neither upgrades nor removes. */}}
 {{- range $path, $_ := .Files.Glob "definitions/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
+{{- /* PodGroups are users' own objects, which would go with their CRD. Only gangs need it. */}}
+{{- $isPodGroup := eq $crd.spec.names.kind "PodGroup" }}
 {{- $install := $.Values.crds.install }}
 {{- if eq (toString $install) "auto" }}
 {{- $there := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd.metadata.name }}
 {{- $owner := dig "metadata" "annotations" dict $there }}
 {{- $isOurs := and (eq (get $owner "meta.helm.sh/release-name") $.Release.Name) (eq (get $owner "meta.helm.sh/release-namespace") $.Release.Namespace) }}
 {{- $install = or (empty $there) $isOurs }}
-{{- if not $install }}
+{{- if not (or $install $isPodGroup) }}
 {{- $served := list }}
 {{- range $there.spec.versions }}{{ if .served }}{{ $served = append $served .name }}{{ end }}{{ end }}
 {{- range $crd.spec.versions }}
@@ -19,7 +21,9 @@
 {{- end }}
 {{- if $install }}
 {{- $_ := set $crd.metadata "labels" (include "numafit.labels" $ | fromYaml) }}
-{{- if $.Values.crds.keep }}{{ $_ := set $crd.metadata.annotations "helm.sh/resource-policy" "keep" }}{{ end }}
+{{- if or $.Values.crds.keep $isPodGroup }}
+{{- $_ := set $crd.metadata "annotations" (merge (dict "helm.sh/resource-policy" "keep") ($crd.metadata.annotations | default dict)) }}
+{{- end }}
 ---
 {{ toYaml $crd }}
 {{- end }}
