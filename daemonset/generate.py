@@ -38,7 +38,7 @@ def config_schema(kind: inspect.Type, key: str = "") -> Json:
             return {**schema, "required": required} if required else schema
         case inspect.VarTupleType():
             item = config_schema(kind.item_type, key)
-            if key == "pools":
+            if key in ("pools", "rails"):
                 return {"type": ["array", "null"], "items": item}
             # One value needs no brackets.
             return {"if": {"type": "array"}, "then": {"items": item}, "else": item}
@@ -51,7 +51,7 @@ def config_schema(kind: inspect.Type, key: str = "") -> Json:
             return {"type": [name, "null"], **{word: n for word, n in bounds.items() if n is not None}}
         case inspect.BoolType():
             return {"type": ["boolean", "null"]}
-        case inspect.StrType() if key == "indexes":
+        case inspect.StrType() if key in ("indexes", "name"):
             return {"type": ["string", "integer", "null"]}
         case inspect.StrType():
             return {"type": ["string", "null"], **({"pattern": "^/"} if key.endswith(_HOST_PATHS) else {})}

@@ -65,7 +65,7 @@ properties:
   scheduler:
     type: object
     additionalProperties: false
-    required: [enabled, name, replicas, strategy, unknownNodes, logLevel, kubeScheduler]
+    required: [enabled, name, replicas, strategy, unknownNodes, logLevel, gangPatienceSeconds, preemption, kubeScheduler]
     properties:
       <<: *pod
       enabled: {$ref: "#/definitions/switch"}
@@ -74,6 +74,12 @@ properties:
       strategy: {enum: [keep-room, pack, spread]}
       unknownNodes: {enum: [avoid, last-resort]}
       logLevel: {enum: [debug, info, warning, error]}
+      levels:
+        type: [array, "null"]
+        uniqueItems: true
+        items: {type: string, pattern: "^([a-z0-9][-a-z0-9.]*/)?[A-Za-z0-9][-A-Za-z0-9_.]*$"}
+      gangPatienceSeconds: {type: integer, minimum: 1, maximum: 1000000000}
+      preemption: {enum: [numafit, stock, none]}
       affinity: {$ref: "#/definitions/object"}
       kubeScheduler:
         type: object

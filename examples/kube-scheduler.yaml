@@ -7,6 +7,8 @@ leaderElection:
   leaderElect: false
 profiles:
   - schedulerName: numafit
+    # With `numafit scheduler --preempt`, add this, so that only one of the two preempts:
+    # plugins: {postFilter: {disabled: [{name: DefaultPreemption}]}}
 # With a sample of the nodes, a pod could be turned down although another node fits it.
 percentageOfNodesToScore: 100
 extenders:

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from numafit import quantity
+from numafit import quantity, selectors
 from numafit.admission import wording
 from numafit.demand import Demand
 from numafit.node import CPU, MEMORY, is_memory
@@ -56,6 +57,15 @@ def eligible(
     return None
 
 
+def summed(demands: Iterable[Demand]) -> Counter[str]:
+    """In the form of `requested`."""
+    sums: dict[str, int] = {}
+    for demand in demands:
+        for name, amount in (*demand.requests, (PODS, 1)):
+            sums[name] = sums.get(name, 0) + amount
+    return Counter(sums)
+
+
 def excluded(spec: PodSpec, node: NodeFacts) -> Ineligible | None:
     """The part of `eligible` that does not depend on what the pod asks for."""
     if spec.node_name and spec.node_name != node.name:
@@ -98,13 +108,7 @@ def _holds(rule: Requirement, value: str | None) -> bool:
         except ValueError:
             return False
         return number > bound if rule.operator == "Gt" else number < bound
-    results = {
-        "In": value in values,
-        "NotIn": value not in values,
-        "Exists": value is not None,
-        "DoesNotExist": value is None,
-    }
-    return results.get(rule.operator, False)
+    return selectors.holds(rule, value)
 
 
 def _integer(text: str) -> int:

@@ -1,6 +1,6 @@
 """The parts of a pod's spec that decide where it can run, as the API spells them."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Quantities = dict[str, str | int | float]
 
@@ -10,16 +10,28 @@ class Resources(Struct, frozen=True):
     limits: Quantities | None = None
 
 
+class Port(Struct, frozen=True, rename="camel"):
+    host_port: int | None = None
+    protocol: str = "TCP"
+    host_ip: str = field(default="", name="hostIP")
+
+
 class Container(Struct, frozen=True, rename="camel"):
     name: str = ""
     resources: Resources | None = None
     restart_policy: str | None = None
+    ports: tuple[Port, ...] | None = None
 
 
 class Requirement(Struct, frozen=True):
     key: str
     operator: str
     values: tuple[str, ...] | None = None
+
+
+class LabelSelector(Struct, frozen=True, rename="camel"):
+    match_labels: dict[str, str] | None = None
+    match_expressions: tuple[Requirement, ...] | None = None
 
 
 class NodeSelectorTerm(Struct, frozen=True, rename="camel"):
@@ -49,6 +61,9 @@ class NodeAffinity(Struct, frozen=True, rename=_WHEN):
 
 class PodAffinityTerm(Struct, frozen=True, rename="camel"):
     topology_key: str = ""
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] | None = None
+    namespace_selector: LabelSelector | None = None
 
 
 class WeightedPodAffinityTerm(Struct, frozen=True, rename="camel"):
@@ -76,11 +91,20 @@ class Toleration(Struct, frozen=True):
 class SpreadConstraint(Struct, frozen=True, rename="camel"):
     topology_key: str
     when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] | None = None
+    max_skew: int = 1
+    min_domains: int | None = None
 
 
 class Volume(Struct, frozen=True, rename="camel"):
     persistent_volume_claim: dict[str, object] | None = None
     ephemeral: dict[str, object] | None = None
+    name: str = ""
+
+
+class Named(Struct, frozen=True):
+    name: str = ""
 
 
 class PodSpec(Struct, frozen=True, rename="camel"):
@@ -98,6 +122,11 @@ class PodSpec(Struct, frozen=True, rename="camel"):
     volumes: tuple[Volume, ...] | None = None
     pair: str | None = None
     """Not a field of the API: what the pod's annotation requires of its GPUs and HCAs."""
+    restart_policy: str | None = None
+    termination_grace_period_seconds: int | None = None
+    preemption_policy: str | None = None
+    scheduling_gates: tuple[Named, ...] | None = None
+    resource_claims: tuple[Named, ...] | None = None
 
     @property
     def has_volume_claims(self) -> bool:

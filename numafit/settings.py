@@ -10,6 +10,7 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from types import GenericAlias
 from typing import Any, TypeVar
 
 import msgspec
@@ -30,12 +31,22 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "
 
 def parse(data: bytes, kind: type[T], *, source: str) -> T:
     """Raises one InputError with a line per fault. A struct may add its own by raising ValueError."""
+    result: T | None = _parse(data, kind, source)
+    return kind() if result is None else result
+
+
+def parse_list(data: bytes, kind: type[T], *, source: str) -> tuple[T, ...]:
+    """As `parse`, for a document that is a list of them."""
+    return _parse(data, GenericAlias(tuple, (kind, ...)), source) or ()
+
+
+def _parse(data: bytes, kind: object, source: str) -> Any:
     reader = _Reader(source)
     try:
         documents = [node for node in yaml.compose_all(text_of(data, source), Loader) if _given(node)]
         if len(documents) > 1:
             reader.fault(documents[1], "", "a second document begins here; keep all settings in one")
-        result: T = reader.read(documents[0], inspect.type_info(kind), "") if documents else kind()
+        result = reader.read(documents[0], inspect.type_info(kind), "") if documents else None
     except yaml.YAMLError as error:
         raise InputError(describe_syntax_error(error, source)) from error
     except (ValueError, OverflowError) as error:

@@ -9,9 +9,11 @@ import typer
 from numafit import address
 from numafit.errors import InputError
 from numafit_cli import logs
-from numafit_scheduler.settings import Candidacy, Settings, Strategy, UnknownNodes
+from numafit_scheduler.settings import Candidacy, Settings, Strategy, UnknownNodes, parse_levels
 
 _DEFAULT = Settings()
+DEFAULT_LEVELS = ",".join(_DEFAULT.levels)
+LevelsOption = Annotated[str, typer.Option(help="The node labels that gangs are placed by, outermost first.")]
 
 
 def command(
@@ -41,6 +43,13 @@ def command(
     identity: Annotated[
         str | None, typer.Option(help="That kube-scheduler's host name.", show_default="this host's name")
     ] = None,
+    levels: LevelsOption = DEFAULT_LEVELS,
+    preempt: Annotated[
+        bool, typer.Option(help="Preempt by zones and gangs. Turn kube-scheduler's DefaultPreemption off.")
+    ] = _DEFAULT.preempt,
+    gang_patience: Annotated[
+        float, typer.Option(min=0.1, max=1e9, help="Seconds before nodes are kept for a gang that waits.")
+    ] = _DEFAULT.patience_seconds,
 ) -> None:
     """Run the extender that lets kube-scheduler bind a pod only where the kubelet will admit it."""
     import asyncio
@@ -57,5 +66,15 @@ def command(
     identity = socket.gethostname() if identity is None else identity
     candidacy = None if lease is None else Candidacy.parse(lease, identity)
     logs.configure(log_level, log_format)
-    settings = Settings(scheduler_name, strategy, unknown_nodes, extender_address, listen, candidacy)
+    settings = Settings(
+        scheduler_name,
+        strategy,
+        unknown_nodes,
+        extender_address,
+        listen,
+        candidacy,
+        parse_levels(levels),
+        preempt,
+        gang_patience,
+    )
     asyncio.run(daemon.run(settings, kubeconfig))

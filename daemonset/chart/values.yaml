@@ -53,6 +53,12 @@ scheduler:
   strategy: keep-room
   unknownNodes: avoid
   logLevel: info
+  # The node labels that gangs are placed by, outermost first; see docs/gangs.md.
+  levels: [topology.kubernetes.io/zone, numafit.io/block, numafit.io/rack]
+  # How long a gang waits before nodes are kept free for it.
+  gangPatienceSeconds: 300
+  # Who preempts: `numafit`, which knows zones and gangs; `stock`, for lone pods and by totals; or `none`.
+  preemption: numafit
   # Enough for 500 nodes. At 5,000, request 400Mi.
   resources:
     requests:

@@ -91,6 +91,56 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - scheduling.x-k8s.io
+  resources:
+  - podgroups/status
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - events
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
+  - pods
+  verbs:
+  - delete
+- apiGroups:
+  - ''
+  resources:
+  - pods/status
+  verbs:
+  - patch
+- apiGroups:
+  - ''
+  resources:
+  - pods/eviction
+  verbs:
+  - create
+- apiGroups:
+  - policy
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - list
+- apiGroups:
+  - ''
+  resources:
+  - persistentvolumeclaims
+  - persistentvolumes
+  verbs:
+  - get
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -383,8 +433,8 @@ spec:
       && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
   validations:
   - expression: variables.rest_is_kept && size(variables.changed_labels) == 0 && variables.changed_annotations.all(key,
-      key == 'numafit.io/woken-at')
-    message: the scheduler may change only a pod's annotation numafit.io/woken-at
+      key in ['numafit.io/woken-at', 'numafit.io/gang-bound-at'])
+    message: the scheduler may change only a pod's annotations numafit.io/woken-at and gang-bound-at
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -28,7 +28,11 @@ data:
       resourceNamespace: numafit
     percentageOfNodesToScore: 100
     profiles:
-    - schedulerName: numafit
+    - plugins:
+        postFilter:
+          disabled:
+          - name: DefaultPreemption
+      schedulerName: numafit
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -60,7 +64,7 @@ spec:
         app.kubernetes.io/name: numafit
       annotations:
         kubectl.kubernetes.io/default-container: extender
-        numafit.io/config-checksum: 333342563baf3f9b243b869509f85b8288aa27cc6510569483d772bd57e24ae2
+        numafit.io/config-checksum: 79aa59f795f957f09879e50d62e428c3adc4c9ccaa963d6a6ad2bc253e3e44a5
     spec:
       schedulerName: default-scheduler
       serviceAccountName: numafit-scheduler
@@ -93,6 +97,9 @@ spec:
         - --strategy=keep-room
         - --unknown-nodes=avoid
         - --log-level=info
+        - --levels=topology.kubernetes.io/zone,numafit.io/block,numafit.io/rack
+        - --gang-patience=300
+        - --preempt
         - --lease=numafit/numafit-scheduler
         ports:
         - name: metrics

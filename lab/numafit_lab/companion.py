@@ -70,6 +70,9 @@ class Companion:
             lambda: ports.healthy(self.status_port, "/readyz"),
         )
         own: Json = {**scheduler_config(self.url), "profiles": [{"schedulerName": NAME}]}
+        if "--no-preempt" not in flags:
+            self.extender.command.append("--preempt")
+            own["profiles"][0]["plugins"] = {"postFilter": {"disabled": [{"name": "DefaultPreemption"}]}}
         if lease_seconds:
             own["leaderElection"] = _election(lease_seconds)
         self.scheduler = plane.scheduler(NAME + suffix, {**own, **config}, plane.extender_kubeconfig)

@@ -85,6 +85,8 @@ class Mirror(Generic[T]):
         self.objects: dict[Key, T] = {}
         self.problem: str | None = f"{path} has not been listed yet"
         """Why the copy may be out of date, or None while it is current."""
+        self.status: int | None = None
+        """The HTTP status behind that, if there is one."""
         self._version = ""
         self._client = client
         self._path = path
@@ -142,7 +144,7 @@ class Mirror(Generic[T]):
                         extra={"path": self._path, "reason": reason},
                         exc_info=not isinstance(error, ApiError),
                     )
-                self.problem = reason
+                self.problem, self.status = reason, error.status if isinstance(error, ApiError) else None
                 peace = error.retry_after if isinstance(error, ApiError) else 0.0
             lasted = clock() - began > _LONGEST_RETRY_SECONDS
             delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LONGEST_RETRY_SECONDS)
@@ -184,7 +186,7 @@ class Mirror(Generic[T]):
                 break
         for key in self.objects.keys() - seen:
             self._set(key, None)
-        self.problem = None
+        self.problem = self.status = None
         self._version = page.metadata.version
         self._on_sync()
         for listed in awaiting:

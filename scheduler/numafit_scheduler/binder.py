@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from urllib.parse import quote
 
 import msgspec
@@ -57,12 +57,13 @@ class Binder:
         self._signals = signals
         self._use_unknown_nodes = use_unknown_nodes
 
-    async def bind(self, pod: PodRecord, node: str) -> None:
+    async def bind(self, pod: PodRecord, node: str, annotations: Mapping[str, str] | None = None) -> None:
+        """`annotations` go onto the pod in the same write."""
         try:
             if pod.demand.may_need_alignment:
-                self.results[await self._bind_aligned(pod, node)] += 1
+                self.results[await self._bind_aligned(pod, node, annotations)] += 1
             else:
-                await self._post(pod, node)
+                await self._post(pod, node, annotations)
                 self.results["unaligned"] += 1
         except NumafitError as error:
             self.results["failed" if isinstance(error, ApiError) else "declined"] += 1
@@ -96,10 +97,10 @@ class Binder:
         before = book.steps[list(book.in_flight).index(uid)]
         return isinstance(strictly(index.admit(before, claim.demand), claim.demand), Admitted)
 
-    async def _bind_aligned(self, pod: PodRecord, node: str) -> str:
+    async def _bind_aligned(self, pod: PodRecord, node: str, annotations: Mapping[str, str] | None) -> str:
         if self.in_doubt(pod.uid) == node:
             self._cache.launch(pod.uid, node, self._cache.books[node].in_flight[pod.uid])
-            await self._post(pod, node)
+            await self._post(pod, node, annotations)
             return "repeated"
         claim = self._cache.reserve(pod.uid, node, pod.demand)
         claim.binding = True
@@ -107,7 +108,7 @@ class Binder:
             certainty = await self._await_turn(pod, node, claim)
             self._cache.launch(pod.uid, node, claim)
             try:
-                await self._post(pod, node)
+                await self._post(pod, node, annotations)
             except BindError:
                 self._cache.abort(pod.uid, node)
                 raise
@@ -164,11 +165,11 @@ class Binder:
             return None
         return "approximate" if verdict.unmodelled or book.published.state.gaps else "exact"
 
-    async def _post(self, pod: PodRecord, node: str) -> None:
+    async def _post(self, pod: PodRecord, node: str, annotations: Mapping[str, str] | None) -> None:
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
-            "metadata": {"name": pod.name, "uid": pod.uid},
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
             "target": {"kind": "Node", "name": node},
         }
         limit = asyncio.timeout(None)

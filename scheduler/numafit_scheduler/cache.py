@@ -6,8 +6,9 @@ pod over from filter to bind. Only an NRT frees room.
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 
+from numafit import eligibility
 from numafit.admission.verdict import KUBELET_REASONS
 from numafit.demand import Demand
 from numafit.eligibility import NodeFacts, Taint
@@ -46,7 +47,7 @@ class Claim:
 class Book:
     """All that is known about one node."""
 
-    __slots__ = ("barred", "dead", "in_flight", "pods", "published", "reserved", "steps")
+    __slots__ = ("barred", "dead", "in_flight", "pods", "published", "reserved", "steps", "sums")
 
     def __init__(self) -> None:
         self.published: Published | None = None
@@ -61,6 +62,15 @@ class Book:
         self.dead = False
         self.steps: list[Likeness] = []
         """The state before each claim, and after the last. Holding them keeps their verdicts."""
+        self.sums: Mapping[str, int] | None = None
+
+    @property
+    def requested(self) -> Mapping[str, int]:
+        """By its pods, with those on their way. Only a planner asks, so it is summed only then."""
+        if self.sums is None:
+            coming = (c.demand for uid, c in (self.in_flight | self.reserved).items() if uid not in self.pods)
+            self.sums = eligibility.summed([*(pod.demand for pod in self.pods.values()), *coming])
+        return self.sums
 
 
 class Cache:
@@ -77,6 +87,12 @@ class Cache:
         self.books: dict[str, Book] = {}
         self.facts: dict[str, NodeFacts] = {}
         self.soft_taints: Counter[Taint] = Counter()
+        self.version = 0
+        """Differs after any change to what a node has or has free."""
+        self.priorities: Counter[int] = Counter()
+        """Of the bound pods."""
+        self.repellers: dict[str, PodRecord] = {}
+        """Bound pods with a required anti-affinity."""
         self.refusals: Counter[tuple[str, str]] = Counter()
         """By the pod's scheduler and the kubelet's reason."""
         self._index = Index()
@@ -121,6 +137,7 @@ class Cache:
         return {name for name in names - self.index.nodes.keys() if not self.is_kubelet_away(name)}
 
     def on_node(self, old: NodeFacts | None, new: NodeFacts | None) -> None:
+        self.version += 1
         if old:
             del self.facts[old.name]
             self.soft_taints -= Counter(taint for taint in old.taints if taint.effect == "PreferNoSchedule")
@@ -155,9 +172,23 @@ class Cache:
                 self._forget(new)
             return
         book = self.books.get(new.node) or self._changing(new.node)
+        if (known := book.pods.get(new.uid)) and known.demand is not new.demand:
+            book.sums = None
         book.pods[new.uid] = new
+        self._count(known, new)
         if not (old and old.node):
             self._arrived(new, new.node)
+
+    def _count(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        if old:
+            self.repellers.pop(old.uid, None)
+            self.priorities[old.traits.priority] -= 1
+            if not self.priorities[old.traits.priority]:
+                del self.priorities[old.traits.priority]
+        if new:
+            self.priorities[new.traits.priority] += 1
+            if new.traits.repels:
+                self.repellers[new.uid] = new
 
     def _arrived(self, pod: PodRecord, name: str) -> None:
         self.unreserve(pod.uid)
@@ -172,7 +203,7 @@ class Cache:
         self.unreserve(pod.uid)
         if pod.node and pod.node in self.books:
             book = self._changing(pod.node)
-            book.pods.pop(pod.uid, None)
+            self._count(book.pods.pop(pod.uid, None), None)
             book.in_flight.pop(pod.uid, None)
 
     def _refused(self, pod: PodRecord, name: str) -> None:
@@ -198,6 +229,11 @@ class Cache:
             self._reserved_on[uid] = name
             self._changing(name).reserved[uid] = Claim(demand, self._clock(), lifetime)
         return self.books[name].reserved[uid]
+
+    def is_claimed(self, uid: str) -> bool:
+        """The pod has room on a node, whether or not the watch shows it bound."""
+        self.refresh()
+        return uid in self._reserved_on or any(uid in self.books[name].in_flight for name in self._busy)
 
     def unreserve(self, uid: str) -> None:
         if name := self._reserved_on.pop(uid, None):
@@ -246,9 +282,12 @@ class Cache:
         return any(claim.since < overdue and uid in book.pods for uid, claim in book.in_flight.items())
 
     def _changing(self, name: str) -> Book:
+        self.version += 1
         self._on_change(name)
         self._stale.add(name)
-        return self.books.get(name) or self.books.setdefault(name, Book())
+        book = self.books.get(name) or self.books.setdefault(name, Book())
+        book.sums = None
+        return book
 
     def _rebuild(self, name: str) -> None:
         book = self.books[name]

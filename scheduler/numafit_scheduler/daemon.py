@@ -75,7 +75,13 @@ class _Scheduler:
             asyncio.TaskGroup() as group,
         ):
             log.info("started", extra={"extender": settings.extender_address, "listen": settings.listen})
-            parts = (sources.follow(), election.run(), extender.waker.run(extender.cache), self._keep_house())
+            parts = (
+                sources.follow(),
+                election.run(),
+                extender.waker.run(extender.cache),
+                extender.gangs.run(),
+                self._keep_house(),
+            )
             tasks = [group.create_task(part) for part in parts]
             await stop.wait()
             for task in tasks:

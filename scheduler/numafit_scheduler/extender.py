@@ -13,6 +13,7 @@ from numafit.kube.client import Client
 from numafit_scheduler import order, preemption, shortlist
 from numafit_scheduler.binder import Binder, BindError
 from numafit_scheduler.cache import RESERVATION_SECONDS, Cache
+from numafit_scheduler.gangs.marshal import Marshal
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
 from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
 from numafit_scheduler.signals import Signals
@@ -58,6 +59,7 @@ class Extender:
         self._settings = settings
         self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
         self.binder = Binder(self.cache, api, signals, use_unknown_nodes=self._last_resort, problem=problem)
+        self.gangs = Marshal(settings, api, self.cache, problem, self._wake_again)
         # A bind call has only names, and our own watch may not have shown the pod yet.
         self._filtered: OrderedDict[str, PodRecord] = OrderedDict()
         self._undecided: tuple[str, asyncio.Event] | None = None
@@ -67,6 +69,7 @@ class Extender:
         """Drops all that was promised in this term. Another leader knows nothing of it."""
         self._standing_by = True
         self.binder.stand_down()
+        self.gangs.stand_down()
         self.cache.unreserve_all()
         self.waker.forget_all()
         self._filtered.clear()
@@ -80,11 +83,17 @@ class Extender:
         self.cache.prepare()
 
     def _adopt(self, pod: PodRecord) -> None:
-        if pod.turned_down and not pod.node and pod.scheduler == self._settings.scheduler_name:
+        is_ours = pod.scheduler == self._settings.scheduler_name
+        if pod.turned_down and not pod.node and is_ours and not self.gangs.registry.key_of(pod):
             self.waker.wake_once(pod)
+
+    def _wake_again(self, pod: PodRecord) -> None:
+        self.waker.forget(pod.uid)
+        self.waker.wake_once(pod)
 
     def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
         self.cache.on_pod(old, new)
+        self.gangs.on_pod(old, new)
         if old and not (new and new.uid == old.uid and not new.node):
             self.waker.forget(old.uid)
             self._filtered.pop(old.uid, None)
@@ -98,7 +107,7 @@ class Extender:
         self.cache.unreserve(record.uid)
         self.waker.forget(record.uid)
         try:
-            result = self._filter(pod, record, names)
+            result = self._screen(pod, record, names)
         except InputError as error:
             result = Filtered((), dict.fromkeys(names, f"numafit: {error}"))
         if result.passed:
@@ -107,6 +116,23 @@ class Extender:
                 self._filtered.popitem(last=False)
         self.verdicts["passed" if result.passed else "turned-down"] += 1
         return result
+
+    def _screen(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
+        """A gang's member gets the node that is planned for it, and others none that is kept for a gang."""
+        if key := self.gangs.registry.key_of(record):
+            demands.check_size(record.demand)
+            demands.check_wishes(pod.wishes)
+            if node := self.gangs.seat(key, record, names):
+                return Filtered([node])
+            # A text that changed would itself cause another attempt.
+            return Filtered((), dict.fromkeys(names, "numafit: waits with its gang (see `numafit explain`)"))
+        if not (closed := self.gangs.closed_to(record)):
+            return self._filter(pod, record, names)
+        result = self._filter(pod, record, [name for name in names if name not in closed])
+        kept = {name: f"numafit: kept for {closed[name]}" for name in names if name in closed}
+        if kept and not result.passed:
+            self.gangs.deflected(record, set(kept))
+        return Filtered(result.passed, result.failed | kept)
 
     def _filter(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
         demand, cache = record.demand, self.cache
@@ -152,6 +178,9 @@ class Extender:
 
     def preempt(self, pod: Pod, victims: Mapping[str, Collection[str]]) -> list[str]:
         """The nodes on which kube-scheduler may go ahead."""
+        # Room for one member is of no use, and two that preempt would each take victims.
+        if self._settings.preempt or self.gangs.registry.key_of(pod_record(pod)):
+            return []
         if not pod.demand.may_need_alignment:
             return list(victims)
         known = preemption.worthwhile(self.cache, pod.demand, victims, pod.status.nominated_node_name)
@@ -174,7 +203,11 @@ class Extender:
         pod = self._filtered.pop(uid, None) or watched
         if pod is None or pod.uid != uid:
             raise BindError("the pod is not known")
-        await self.binder.bind(pod, node)
+        if (key := self.gangs.registry.key_of(pod)) is None:
+            await self.binder.bind(pod, node)
+            return
+        async with self.gangs.turn(key, pod, node) as annotations:
+            await self.binder.bind(pod, node, annotations)
 
     async def _learn_winner(self) -> None:
         if self._undecided:

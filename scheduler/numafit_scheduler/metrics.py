@@ -26,11 +26,15 @@ class Scraped(Collector):
         refusals = Counter({(who, reason): 0 for who in ("numafit", "other") for reason in KUBELET_REASONS})
         for (scheduler, reason), count in cache.refusals.items():
             refusals["numafit" if scheduler == self._scheduler_name else "other", reason] += count
+        gangs = extender.gangs
+        plans = {(result,): gangs.results[result] for result in ("bound", "broken", "preempted")}
         counters: list[tuple[str, str, list[str], Mapping[Any, int]]] = [
             ("kubelet_refusals", "Bound pods that a kubelet refused.", ["bound_by", "reason"], refusals),
             ("filters", "Filter calls.", ["result"], {(key,): n for key, n in extender.verdicts.items()}),
             ("binds", "Bind calls.", ["result"], {(key,): n for key, n in extender.binder.results.items()}),
             ("cache_lookups", "Look-ups per node.", ["cache", "result"], cache.index.lookups),
+            ("plans", "Plans for gangs and preemptors.", ["result"], plans),
+            ("evictions", "Pods evicted by preemption.", [], {(): gangs.writer.counts["evictions"]}),
             ("wakeups", "Waiting pods woken.", [], {(): extender.waker.wakeups}),
         ]
         for name, description, labels, values in counters:
@@ -53,6 +57,11 @@ class Scraped(Collector):
         yield GaugeMetricFamily(
             "numafit_scheduler_pods_waiting", "Pods that were turned down.", len(extender.waker)
         )
+        yield GaugeMetricFamily(
+            "numafit_scheduler_gangs_waiting", "Gangs with members that are not bound.", gangs.waiting()
+        )
+        kept = {name for hold in gangs.holds.values() for name in hold.rooms}
+        yield GaugeMetricFamily("numafit_scheduler_nodes_kept", "For gangs and preemptors.", len(kept))
         yield GaugeMetricFamily(
             "numafit_scheduler_leader", "1 on the replica that places pods, else 0.", int(self._leading())
         )

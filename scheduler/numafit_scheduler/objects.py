@@ -4,7 +4,7 @@ import sys
 
 import msgspec
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from numafit import demand as demands
 from numafit import eligibility
@@ -15,6 +15,10 @@ from numafit.kube.meta import Metadata, Object
 from numafit.node import NodeState
 from numafit.nrt import attributes, codec, foreign, schema
 from numafit.podspec import PodSpec
+from numafit_scheduler import traits
+from numafit_scheduler.gangs import group
+from numafit_scheduler.gangs.group import Membership
+from numafit_scheduler.traits import Owner, Traits, Wish
 
 
 class _Condition(Struct, frozen=True):
@@ -31,7 +35,14 @@ class _PodStatus(Struct, frozen=True, rename="camel"):
     conditions: tuple[_Condition, ...] | None = None
 
 
+class _LabelledMetadata(Metadata, frozen=True, rename="camel"):
+    labels: dict[str, str] = field(default_factory=dict)
+    creation_timestamp: str | None = None
+    owner_references: tuple[Owner, ...] | None = None
+
+
 class Pod(Object, frozen=True):
+    metadata: _LabelledMetadata
     spec: PodSpec
     status: _PodStatus = _PodStatus()
 
@@ -57,13 +68,28 @@ class PodRecord(Struct, frozen=True, gc=False):
     reason: str = ""
     turned_down: bool = False
     """Its scheduler has tried it and found no node."""
+    traits: Traits = Traits()
+    created: str = ""
+    running: bool = False
+    succeeded: bool = False
+    member: Membership | None = None
+    provisional: str | None = None
+    """When it was bound, while its group has yet to start whole."""
+    grace_seconds: int = 30
+    wish: Wish | None = None
+    """Until it is bound."""
 
 
 def pod_record(pod: Pod) -> PodRecord:
     metadata, status = pod.metadata, pod.status
+    namespace = sys.intern(metadata.namespace)
+    # A caller may have built the pod with plain metadata.
+    if not isinstance(metadata, _LabelledMetadata):
+        metadata = _LabelledMetadata(*astuple(metadata))
+    owner = next((each for each in metadata.owner_references or () if each.controller), None)
     return PodRecord(
         uid=metadata.uid,
-        namespace=sys.intern(metadata.namespace),
+        namespace=namespace,
         name=metadata.name,
         demand=pod.demand,
         node=sys.intern(pod.spec.node_name) if pod.spec.node_name else None,
@@ -73,6 +99,14 @@ def pod_record(pod: Pod) -> PodRecord:
         finished=status.phase in ("Succeeded", "Failed"),
         reason=status.reason,
         turned_down=_Condition("PodScheduled", "False") in (status.conditions or ()),
+        traits=traits.of(namespace, metadata.labels, owner, pod.spec),
+        created=sys.intern(metadata.creation_timestamp or ""),
+        running=status.phase == "Running",
+        succeeded=status.phase == "Succeeded",
+        member=group.membership(namespace, metadata.labels, metadata.annotations, owner),
+        provisional=metadata.annotations.get(group.PROVISIONAL),
+        grace_seconds=30 if (grace := pod.spec.termination_grace_period_seconds) is None else grace,
+        wish=None if pod.spec.node_name else Wish(pod.wishes, status.nominated_node_name),
     )
 
 
@@ -82,6 +116,7 @@ class _Whereabouts(Struct, frozen=True, rename="camel"):
 
 
 class _BarePod(Object, frozen=True):
+    metadata: _LabelledMetadata
     spec: _Whereabouts = _Whereabouts()
     status: _PodStatus = _PodStatus()
 
@@ -99,10 +134,6 @@ def decode_pod(raw: msgspec.Raw) -> tuple[Metadata, PodRecord]:
         spec = PodSpec(node_name=bare.spec.node_name, scheduler_name=bare.spec.scheduler_name)
         unknown = Demand((), unjudged=f"the pod cannot be read: {error}")
         return bare.metadata, replace(pod_record(Pod(bare.metadata, spec, bare.status)), demand=unknown)
-
-
-class _LabelledMetadata(Metadata, frozen=True):
-    labels: dict[str, str] = field(default_factory=dict)
 
 
 class _NodeSpec(Struct, frozen=True):

@@ -11,8 +11,17 @@ from numafit.settings import suggest
 
 STRATEGY_ANNOTATION = "numafit.io/strategy"
 
+LABEL_KEY = re.compile(r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9][-\w.]{0,62}", re.ASCII)
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
+
+
+def parse_levels(text: str) -> tuple[str, ...]:
+    levels = tuple(filter(None, map(str.strip, text.split(","))))
+    for position, level in enumerate(levels):
+        if not LABEL_KEY.fullmatch(level) or level in levels[:position]:
+            raise InputError(f"--levels: {level!r} is not a label's key, or is given twice")
+    return levels
 
 
 class Strategy(enum.StrEnum):
@@ -54,6 +63,12 @@ class Settings(Struct, frozen=True):
     listen: str = ":9719"
     candidacy: Candidacy | None = None
     """None if this is the only copy."""
+    levels: tuple[str, ...] = ("topology.kubernetes.io/zone", "numafit.io/block", "numafit.io/rack")
+    """The node labels that gangs are placed by, outermost first."""
+    preempt: bool = False
+    """Only for a kube-scheduler whose own preemption is turned off."""
+    patience_seconds: float = 300.0
+    """How long a gang waits before nodes are kept free for it."""
 
     def strategy_for(self, annotations: Mapping[str, str]) -> Strategy:
         """Raises InputError if the pod asks for one that does not exist."""

@@ -97,6 +97,6 @@ spec:
   validations:
     - expression: >-
         variables.rest_is_kept && size(variables.changed_labels) == 0 &&
-        variables.changed_annotations.all(key, key == 'numafit.io/woken-at')
-      message: the scheduler may change only a pod's annotation numafit.io/woken-at
+        variables.changed_annotations.all(key, key in ['numafit.io/woken-at', 'numafit.io/gang-bound-at'])
+      message: the scheduler may change only a pod's annotations numafit.io/woken-at and gang-bound-at
 {{- end }}

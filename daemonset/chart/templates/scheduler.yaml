@@ -6,8 +6,12 @@ leaderElection:
   leaderElect: true
   resourceNamespace: {{ quote .Release.Namespace }}
   resourceName: {{ include "numafit.name" . }}-scheduler
+{{- $profile := dict "schedulerName" .Values.scheduler.name }}
+{{- if ne .Values.scheduler.preemption "stock" }}
+{{- $_ := set $profile "plugins" (dict "postFilter" (dict "disabled" (list (dict "name" "DefaultPreemption")))) }}
+{{- end }}
 profiles:
-  - {{ merge (dict "schedulerName" .Values.scheduler.name) (.Values.scheduler.kubeScheduler.profile | default dict) | toJson }}
+  - {{ merge $profile (.Values.scheduler.kubeScheduler.profile | default dict) | toJson }}
 percentageOfNodesToScore: 100
 extenders:
   - urlPrefix: http://127.0.0.1:9718
@@ -99,6 +103,11 @@ spec:
             - --strategy={{ $values.strategy }}
             - --unknown-nodes={{ $values.unknownNodes }}
             - --log-level={{ $values.logLevel }}
+            - --levels={{ join "," $values.levels }}
+            - --gang-patience={{ int $values.gangPatienceSeconds }}
+            {{- if eq $values.preemption "numafit" }}
+            - --preempt
+            {{- end }}
             - --lease={{ .Release.Namespace }}/{{ $name }}
           ports:
             - name: metrics

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from numafit.podspec import PodSpec
+from numafit.podspec import Named, PodSpec
 
 
 class Status(Struct, frozen=True, rename="camel"):
@@ -32,13 +32,10 @@ class Subject(Struct, frozen=True):
         return self.kind == "DaemonSet"
 
 
-class Gate(Struct, frozen=True):
-    name: str
+Gate = Named
 
 
 class GatedSpec(PodSpec, frozen=True, rename="camel"):
-    scheduling_gates: tuple[Gate, ...] = ()
-
     @property
     def gates(self) -> tuple[str, ...]:
-        return tuple(gate.name for gate in self.scheduling_gates)
+        return tuple(gate.name for gate in self.scheduling_gates or ())

@@ -56,12 +56,7 @@ def node(cache: Cache, name: str) -> NodeView:
 
 
 def requested(pods: Iterable[PodRecord]) -> Counter[str]:
-    sums: Counter[str] = Counter()
-    for pod in pods:
-        sums[eligibility.PODS] += 1
-        for name, amount in pod.demand.requests:
-            sums[name] += amount
-    return sums
+    return eligibility.summed(pod.demand for pod in pods)
 
 
 def vacated(view: NodeView) -> NodeView:

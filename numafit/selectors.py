@@ -1,0 +1,57 @@
+"""Label selectors, as the API and as kubectl spell them."""
+
+import re
+from functools import lru_cache
+
+from numafit.podspec import LabelSelector, Requirement
+from numafit.text import quoted
+
+Labels = tuple[tuple[str, str], ...]
+Selector = tuple[Requirement, ...]
+"""All must hold, so an empty one selects everything."""
+
+NOTHING: Selector = (Requirement("", "In", ()),)
+
+_KEY = r"(?P<key>[A-Za-z0-9][-\w./]*)"
+_CLAUSE = re.compile(
+    rf"\s*(?P<absent>!)?\s*{_KEY}"
+    r"(\s*(?P<sign>==|=|!=)\s*(?P<value>[-\w.]*)|\s+(?P<word>in|notin)\s*\((?P<values>[-\w.,\s]*)\))?\s*(,|\Z)",
+    re.ASCII,
+)
+
+
+def of(selector: LabelSelector | None) -> Selector:
+    if selector is None:
+        return NOTHING
+    equal = (Requirement(key, "In", (value,)) for key, value in (selector.match_labels or {}).items())
+    return (*equal, *(selector.match_expressions or ()))
+
+
+def parse(text: str) -> Selector:
+    """As for `kubectl get -l`. Raises ValueError."""
+    rules, position = [], 0
+    while position < len(text):
+        match = _CLAUSE.match(text, position)
+        if match is None or (match["absent"] and (match["sign"] or match["word"])):
+            raise ValueError(f"{quoted(text)} is not a label selector such as 'role=worker'")
+        if match["sign"] or match["word"]:
+            values = [match["value"]] if match["sign"] else map(str.strip, match["values"].split(","))
+            negated = match["sign"] == "!=" or match["word"] == "notin"
+            rules.append(Requirement(match["key"], "NotIn" if negated else "In", tuple(values)))
+        else:
+            rules.append(Requirement(match["key"], "DoesNotExist" if match["absent"] else "Exists"))
+        position = match.end()
+    return tuple(rules)
+
+
+@lru_cache(maxsize=16384)
+def selects(selector: Selector, labels: Labels) -> bool:
+    values = dict(labels)
+    return all(holds(rule, values.get(rule.key)) for rule in selector)
+
+
+def holds(rule: Requirement, value: str | None) -> bool:
+    """`value` is None for a label that is absent."""
+    if rule.operator in ("In", "NotIn"):
+        return (value in (rule.values or ())) == (rule.operator == "In")
+    return rule.operator == ("DoesNotExist" if value is None else "Exists")

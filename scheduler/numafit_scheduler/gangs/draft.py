@@ -1,0 +1,215 @@
+"""A plan in the making. Every rule that a member's place must meet is checked here, and only here."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence, Set
+
+from msgspec import Struct
+
+from numafit import eligibility
+from numafit.admission import Admitted, Verdict, outcomes
+from numafit.demand import Demand
+from numafit.podspec import Port
+from numafit_scheduler import traits
+from numafit_scheduler.gangs import spots
+from numafit_scheduler.gangs.group import NUMA, SWITCH, Wishes
+from numafit_scheduler.gangs.hierarchy import Hierarchy
+from numafit_scheduler.gangs.kinds import Kind
+from numafit_scheduler.gangs.neighbours import Census, Neighbours
+from numafit_scheduler.gangs.spots import Spot
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.index import Likeness, strictly
+
+# Past this many ways in which a kubelet may serve a member, nothing more is promised on that node.
+_MOST_OUTCOMES = 32
+_UNSURE = "what it gets there depends on the kubelet's random choices"
+_PARTS = {NUMA: "NUMA zone", SWITCH: "PCIe switch"}
+
+Rails = frozenset[str]
+
+
+class Slot(Struct, frozen=True):
+    kind: Kind
+    node: str
+
+
+class Peer(Struct, frozen=True):
+    """A member that is bound already."""
+
+    role: str
+    node: str
+    spot: Spot = Spot()
+
+
+class Terms(Struct, frozen=True):
+    """All that a draft needs to know about its group."""
+
+    wishes: Wishes
+    hierarchy: Hierarchy
+    census: Census
+    peers: Sequence[Peer] = ()
+    railed: Set[str] = frozenset()
+    """The resources that have rails."""
+
+
+class _Bench:
+    """One node, with the members that it has been given."""
+
+    def __init__(self, view: Survey, name: str) -> None:
+        self.requested = Counter(view.requested(name))
+        self.ports: list[Port] = []
+        self._view = view
+        self._states: Sequence[Likeness] = view.states(name)
+        self._unapplied: Demand | None = None
+
+    def states(self) -> Sequence[Likeness]:
+        """Worked out only when another member comes. Empty if they are too many to follow."""
+        if self._unapplied:
+            results = self.results(self._unapplied, by_locality=True, states=self._states)
+            self._states = list(dict.fromkeys(self._view.cache.index.likeness(r.next_state) for r in results))
+            self._unapplied = None
+        return self._states
+
+    def results(self, demand: Demand, *, by_locality: bool, states: Iterable[Likeness]) -> list[Admitted]:
+        found: list[Verdict] = []
+        for likeness in states:
+            verdict = self._view.cache.index.admit(likeness, demand)
+            varies = isinstance(verdict, Admitted) and verdict.varies
+            each = outcomes(likeness.state, demand, by_locality=by_locality) if varies else [verdict]
+            found += itertools.islice(each, _MOST_OUTCOMES + 1)
+            if len(found) > _MOST_OUTCOMES:
+                return []
+        return [result for result in found if isinstance(result, Admitted)]
+
+    def take(self, kind: Kind) -> None:
+        self.requested.update(dict((*kind.demand.requests, (eligibility.PODS, 1))))
+        self.ports += kind.traits.ports
+        if kind.demand.may_need_alignment:
+            self._unapplied = kind.demand
+
+
+class Draft:
+    """`spent` are the rails that have been tried for this group, and found too scarce."""
+
+    def __init__(self, view: Survey, terms: Terms, spent: Set[Rails] = frozenset()) -> None:
+        self.slots: list[Slot] = []
+        self.first_rails: Rails | None = None
+        """Those that this draft has chosen."""
+        self.crowd: Counter[tuple[str, Hashable]] = Counter()
+        """The members of each role in each domain of the wished level."""
+        self._view, self._terms, self._spent = view, terms, spent
+        self._wishes = wishes = terms.wishes
+        self._neighbours = Neighbours(terms.census, view.absent)
+        self._benches: dict[str, _Bench] = {}
+        self._rails: dict[int, Rails] = {}
+        self._parts: dict[tuple[str, str], frozenset[int]] = {}
+        self._home: Hashable = None
+        self._minds_parts = wishes.required and wishes.level in _PARTS
+        for peer in terms.peers:
+            self._settle(peer.role, peer.node, peer.spot)
+
+    def place(self, kind: Kind, name: str) -> str | None:
+        """Gives a member of that kind this node, or says why not."""
+        if objection := self._objection(kind, name):
+            return objection
+        bench = self._benches.get(name) or self._benches.setdefault(name, _Bench(self._view, name))
+        node = self._view.cache.facts[name]
+        if lack := eligibility.eligible(kind.spec, kind.demand, node, bench.requested):
+            return lack.problem
+        if objection := self._port_in_use(kind, name, bench) or self._refusal(kind, name, bench):
+            return objection
+        spot = Spot()
+        if self._wishes.same_rails or self._minds_parts:
+            if (found := self._spot(kind, bench)) is None:
+                return _UNSURE
+            if objection := self._off_the_rails(kind, spot := found) or self._misplaced(kind, name, spot):
+                return objection
+        bench.take(kind)
+        self._neighbours.add(kind.traits, node)
+        if spot.rails and not self._rails:
+            self.first_rails = spot.rails
+        self._settle(kind.role, name, spot)
+        self.slots.append(Slot(kind, name))
+        return None
+
+    def _objection(self, kind: Kind, name: str) -> str | None:
+        wishes, node = self._wishes, self._view.cache.facts.get(name)
+        if node is None:
+            return "the node has gone"
+        if kind.offered is not None and name not in kind.offered:
+            return "kube-scheduler does not offer the node"
+        if wishes.required:
+            if (domain := self._terms.hierarchy.domain(name, wishes.level)) is None:
+                return f"the node lacks the label {wishes.level}"
+            if wishes.spread and not self._minds_parts and self.crowd[kind.role, domain]:
+                return f"its {wishes.level} has a member already"
+            if not wishes.spread and self._home not in (None, domain):
+                return f"it is not in the same {_PARTS.get(wishes.level, wishes.level)} as the others"
+        return self._neighbours.objection(kind, node)
+
+    def _port_in_use(self, kind: Kind, name: str, bench: _Bench) -> str | None:
+        for port in kind.traits.ports:
+            taken = (*bench.ports, *(each for pod in self._view.residents(name) for each in pod.traits.ports))
+            if any(traits.clash(port, each) for each in taken):
+                return f"the host port {port.host_port} is in use"
+        return None
+
+    def _refusal(self, kind: Kind, name: str, bench: _Bench) -> str | None:
+        cache, demand = self._view.cache, kind.demand
+        if not demand.may_need_alignment:
+            return None
+        if name not in cache.index.nodes:
+            return cache.why_unknown(name)
+        if demand in cache.books[name].barred and name not in self._view.absent:
+            return "the kubelet has just refused a pod like it"
+        for likeness in bench.states():
+            verdict = strictly(cache.index.admit(likeness, demand), demand)
+            if not isinstance(verdict, Admitted):
+                return verdict.describe(kind.spec.container_names)
+        return None if bench.states() else _UNSURE
+
+    def _spot(self, kind: Kind, bench: _Bench) -> Spot | None:
+        """None unless every outcome agrees on what the group cares about."""
+        if not kind.demand.may_need_alignment:
+            return Spot()
+        wishes = self._wishes
+        coarse = not wishes.same_rails and wishes.level == NUMA
+        results = bench.results(kind.demand, by_locality=coarse, states=bench.states())
+        found = [spots.of(result.next_state, result.holding) for result in results]
+        seen = {(wishes.same_rails and s.rails, self._minds_parts and s.at(wishes.level)) for s in found}
+        return found[0] if len(seen) == 1 else None
+
+    def _off_the_rails(self, kind: Kind, spot: Spot) -> str | None:
+        if not self._wishes.same_rails:
+            return None
+        if not spot.rails:
+            needs_rails = any(amount and name in self._terms.railed for name, amount in kind.demand.requests)
+            return "the node publishes no rails" if needs_rails else None
+        others = self._rails.get(len(spot.rails))
+        if others not in (None, spot.rails) or (not self._rails and spot.rails in self._spent):
+            wanted = f", and the others {', '.join(sorted(others))}" if others else ""
+            return f"it would get the rails {', '.join(sorted(spot.rails))}{wanted}"
+        return None
+
+    def _misplaced(self, kind: Kind, name: str, spot: Spot) -> str | None:
+        if not self._minds_parts:
+            return None
+        wishes = self._wishes
+        own, part = spot.at(wishes.level), _PARTS[wishes.level]
+        taken = self._parts.get((kind.role if wishes.spread else "", name), frozenset())
+        if kind.demand.may_need_alignment and any(c.devices for c in kind.demand.containers) and not own:
+            return f"the {part} of its devices is not known"
+        if wishes.spread:
+            return f"it would share a {part} with another member" if own & taken else None
+        return f"the members would span more than one {part}" if len(own | taken) > 1 else None
+
+    def _settle(self, role: str, name: str, spot: Spot) -> None:
+        wishes = self._wishes
+        domain = self._terms.hierarchy.domain(name, wishes.level)
+        self.crowd[role, domain] += 1
+        self._home = self._home or domain
+        if spot.rails:
+            self._rails.setdefault(len(spot.rails), spot.rails)
+        if self._minds_parts:
+            key = role if wishes.spread else "", name
+            self._parts[key] = self._parts.get(key, frozenset()) | spot.at(wishes.level)

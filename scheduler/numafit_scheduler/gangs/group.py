@@ -1,0 +1,173 @@
+"""A group, whatever object describes it, and the annotations that say what it wants."""
+
+import enum
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from numafit import selectors, settings
+from numafit.demand import Amounts
+from numafit.errors import InputError
+from numafit.selectors import Labels, Selector
+from numafit.text import quoted
+from numafit_scheduler.settings import LABEL_KEY
+from numafit_scheduler.traits import Owner, shared
+
+POD_GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
+SIZE = "numafit.io/gang-size"
+NAME = "numafit.io/gang-name"
+TIMEOUT = "numafit.io/gang-timeout-seconds"
+ROLES = "numafit.io/roles"
+PACK = "numafit.io/pack"
+SPREAD = "numafit.io/spread"
+STRICTNESS = "numafit.io/placement"
+SAME_RAILS = "numafit.io/same-rails"
+PROVISIONAL = "numafit.io/gang-bound-at"
+"""On a bound member until its group has started whole. Only such pods are ever rolled back."""
+
+NODE, NUMA, SWITCH = "node", "numa", "switch"
+DEFAULT_TIMEOUT_SECONDS = 60
+_ON_TEMPLATES = (SIZE, NAME, TIMEOUT, ROLES, PACK, SPREAD, STRICTNESS, SAME_RAILS)
+_MOST_ROLES = 32
+_MOST_ROLE_BYTES = 16384
+
+
+class Source(enum.StrEnum):
+    POD_GROUP = "PodGroup"
+    TEMPLATE = "Gang"
+    POD = "Pod"
+    """One pod by itself, when it has to preempt."""
+
+
+class Key(Struct, frozen=True, order=True):
+    namespace: str
+    name: str
+    source: Source
+    owner: str = ""
+    """Keeps a Job apart from an earlier one of its name."""
+
+    def __str__(self) -> str:
+        return f"{self.source} {self.namespace}/{self.name}"
+
+
+class Membership(Struct, frozen=True):
+    """What a pod says of its group."""
+
+    key: Key
+    annotations: tuple[tuple[str, str], ...] = ()
+    """Where its template describes the group."""
+
+
+class Role(Struct, frozen=True):
+    name: str
+    selector: Selector
+    minimum: int
+
+
+class Wishes(Struct, frozen=True):
+    spread: bool = False
+    level: str = SWITCH
+    """A node label, or `NODE`, `NUMA` or `SWITCH`."""
+    required: bool = False
+    same_rails: bool = False
+
+
+class Group(Struct, frozen=True):
+    key: Key
+    minimum: int = 1
+    roles: tuple[Role, ...] = ()
+    wishes: Wishes = Wishes()
+    resources: Amounts = ()
+    """What the cluster must have free before the group starts."""
+    timeout_seconds: int = DEFAULT_TIMEOUT_SECONDS
+    created: str = ""
+    """Empty if its age is that of its oldest member."""
+    problem: str | None = None
+    """Why its description cannot be used."""
+
+    def role_of(self, labels: Labels) -> str:
+        """The first that selects the pod; empty if none does."""
+        return next((role.name for role in self.roles if selectors.selects(role.selector, labels)), "")
+
+
+class _Role(Struct, frozen=True):
+    name: str
+    selector: str
+    min: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1
+
+
+def membership(
+    namespace: str, labels: Mapping[str, str], annotations: Mapping[str, str], owner: Owner | None
+) -> Membership | None:
+    if name := labels.get(POD_GROUP_LABEL):
+        return shared(Membership(Key(namespace, name, Source.POD_GROUP)))
+    if not annotations.keys() & (SIZE, NAME, ROLES):
+        return None
+    key = Key(namespace, annotations.get(NAME, "")[:253], Source.TEMPLATE)
+    if owner and not key.name:
+        # A rollout brings too few pods at a time for a gang of their own, so they join the Deployment's.
+        revision = labels.get("pod-template-hash") if owner.kind == "ReplicaSet" else None
+        name = owner.name.removesuffix(f"-{revision}") if revision else owner.name
+        key = Key(namespace, name, Source.TEMPLATE, "" if revision else owner.uid)
+    return shared(Membership(key, tuple((k, annotations[k]) for k in _ON_TEMPLATES if k in annotations)))
+
+
+@lru_cache(maxsize=1024)
+def from_template(member: Membership) -> Group:
+    annotations = dict(member.annotations)
+    try:
+        if not member.key.name:
+            raise InputError(f"a pod with no controller needs the annotation {NAME}")
+        if SIZE not in annotations and ROLES not in annotations:
+            raise InputError(f"the annotation {NAME} needs {SIZE} or {ROLES} beside it")
+        minimum = _count(SIZE, annotations.get(SIZE, "1"))
+        timeout = _count(TIMEOUT, annotations.get(TIMEOUT, str(DEFAULT_TIMEOUT_SECONDS)))
+        return Group(member.key, minimum, roles(annotations), wishes(annotations), timeout_seconds=timeout)
+    except InputError as error:
+        return Group(member.key, problem=str(error))
+
+
+def roles(annotations: Mapping[str, str]) -> tuple[Role, ...]:
+    """Raises InputError."""
+    text = annotations.get(ROLES, "").encode(errors="replace")
+    if len(text) > _MOST_ROLE_BYTES:
+        raise InputError(f"the annotation {ROLES} is longer than {_MOST_ROLE_BYTES:,} bytes")
+    given = settings.parse_list(text, _Role, source=ROLES)
+    names = [role.name for role in given]
+    if len(names) > _MOST_ROLES or len(set(names)) < len(names) or not all(names):
+        raise InputError(f"the annotation {ROLES} may have up to {_MOST_ROLES} roles, each with its own name")
+    try:
+        return tuple(Role(role.name, selectors.parse(role.selector), role.min) for role in given)
+    except ValueError as error:
+        raise InputError(f"the annotation {ROLES} is not valid: {error}") from None
+
+
+def wishes(annotations: Mapping[str, str]) -> Wishes:
+    """Raises InputError."""
+    given = {key: text for key in (PACK, SPREAD) if (text := annotations.get(key, "").strip())}
+    required = _word(annotations, STRICTNESS, ("preferred", "required")) == "required"
+    if len(given) > 1:
+        raise InputError(f"a group can have {PACK} or {SPREAD}, but not both")
+    if required and not given:
+        raise InputError(f"{STRICTNESS}: required needs a level in {PACK} or {SPREAD}")
+    key, level = next(iter(given.items()), (PACK, SWITCH))
+    if not LABEL_KEY.fullmatch(level):
+        raise InputError(f"the annotation {key} is {quoted(level)}; expected node, numa, switch or a label")
+    return Wishes(key == SPREAD, level, required, _word(annotations, SAME_RAILS, ("false", "true")) == "true")
+
+
+def _word(annotations: Mapping[str, str], key: str, known: tuple[str, ...]) -> str:
+    """The first is the default."""
+    word = annotations.get(key, "").strip().lower() or known[0]
+    if word not in known:
+        raise InputError(f"the annotation {key} is not valid; {settings.suggest(word, known)}")
+    return word
+
+
+def _count(key: str, text: str) -> int:
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,8}\s*", text):
+        raise InputError(f"the annotation {key} is {quoted(text)}; expected a whole number from 1")
+    return int(text)

@@ -1,0 +1,97 @@
+"""Nodes that are kept for a group or a preemptor.
+
+A hold closes whole nodes to pods that need alignment. It cannot keep just a zone: the kubelet gives whoever
+comes first the lowest zone that fits.
+"""
+
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from numafit import eligibility
+from numafit.demand import Demand
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import survey
+from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.group import Key, Source
+from numafit_scheduler.gangs.roster import Rank, Roster
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.objects import PodRecord
+
+
+class Purpose(enum.StrEnum):
+    LAUNCH = "a gang that is being bound"
+    EVICTION = "pods that have preempted others"
+    PATIENCE = "a gang that has waited long"
+
+
+class Hold(Struct):
+    purpose: Purpose
+    rank: Rank
+    priority: int
+    rooms: Mapping[str, Sequence[Demand]]
+    awaited: dict[str, str] = {}
+    """The pods that have to go first: UID and node."""
+    since: float = 0.0
+    """When it was made, or one of those pods last went."""
+
+    @classmethod
+    def of(
+        cls, purpose: Purpose, roster: Roster, slots: Iterable[Slot], awaited: Iterable[PodRecord], now: float
+    ) -> "Hold":
+        rooms: dict[str, list[Demand]] = {}
+        for slot in slots:
+            rooms.setdefault(slot.node, []).append(slot.kind.demand)
+        return cls(purpose, roster.rank, roster.priority, rooms, {p.uid: p.node or "" for p in awaited}, now)
+
+    def bars(self, roster: Roster) -> bool:
+        if self.purpose is Purpose.PATIENCE:
+            # A running job that lacks a member is wasting what it has.
+            return self.rank < roster.rank and not roster.bound
+        return self.purpose is Purpose.LAUNCH or self.priority >= roster.priority
+
+
+class Holds(dict[Key, Hold]):
+    def view(self, cache: Cache, roster: Roster) -> Survey:
+        """The cluster as this group may use it."""
+        key = roster.group.key
+        others = [hold for other, hold in self.items() if other != key and hold.bars(roster)]
+        if key.source is not Source.POD:
+            return survey.of(cache, {name for hold in others for name in hold.rooms})
+        # Replicas that preempt can share a node: they can take each other's places.
+        alike = [pod.demand for pod in roster.waiting]
+        closed: set[str] = set()
+        guests: dict[str, list[Demand]] = {}
+        for hold in others:
+            if hold.purpose is Purpose.EVICTION and list(map(list, hold.rooms.values())) == [alike]:
+                guests.setdefault(next(iter(hold.rooms)), []).extend(alike)
+            else:
+                closed.update(hold.rooms)
+        return survey.of(cache, closed, guests)
+
+    def closed_to(self, cache: Cache, key: Key, pod: PodRecord) -> dict[str, Purpose]:
+        """For a pod of no group, whose key this is."""
+        own = self[key].rooms if key in self else {}
+        found: dict[str, list[Hold]] = {}
+        for hold in self.values():
+            if hold.purpose is Purpose.LAUNCH or hold.priority >= pod.traits.priority:
+                for name in hold.rooms.keys() - own.keys():
+                    found.setdefault(name, []).append(hold)
+        is_modest = not (pod.demand.may_need_alignment or pod.traits.ports or pod.traits.repels)
+        return {
+            name: holds[0].purpose
+            for name, holds in found.items()
+            if not (is_modest and _leaves_room(cache, name, holds, pod.demand))
+        }
+
+
+def _leaves_room(cache: Cache, name: str, holds: Sequence[Hold], demand: Demand) -> bool:
+    book, node = cache.books.get(name), cache.facts.get(name)
+    sums = eligibility.summed([demand, *(each for hold in holds for each in hold.rooms[name])])
+    if book:
+        sums.update(book.requested)
+        going = (pod.demand for uid, pod in book.pods.items() if any(uid in hold.awaited for hold in holds))
+        sums.subtract(eligibility.summed(going))
+    wanted = (eligibility.PODS, *(resource for resource, amount in demand.requests if amount))
+    return node is not None and all(sums[each] <= node.allocatable.get(each, 0) for each in wanted)

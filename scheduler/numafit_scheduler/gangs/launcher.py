@@ -1,0 +1,134 @@
+"""Sees plans through: answers for their members' filter and bind calls, and repairs or drops a broken one."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.group import PROVISIONAL, Key
+from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
+from numafit_scheduler.gangs.launch import HOLD_SECONDS, Launch
+from numafit_scheduler.gangs.offers import Offers
+from numafit_scheduler.gangs.planner import Plan, Planner
+from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.writer import Writer, timestamp
+from numafit_scheduler.objects import PodRecord
+
+# A member that kube-scheduler has an error for is tried again after up to 10 s.
+_STALL_SECONDS = 12.0
+# A wake-up is lost if it comes while kube-scheduler is turning the pod down.
+_WAKE_AGAIN_SECONDS = 0.5
+
+
+class Launcher:
+    """`on_end(roster, launch)` is called when a launch is over."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        levels: Sequence[str],
+        holds: Holds,
+        writer: Writer,
+        on_end: Callable[[Roster, Launch], None],
+    ) -> None:
+        self.launches: dict[Key, Launch] = {}
+        self._cache, self._levels, self._holds = cache, levels, holds
+        self._writer, self._on_end = writer, on_end
+        self._clock = asyncio.get_running_loop().time
+
+    def begin(self, roster: Roster, plan: Plan) -> None:
+        key, now = roster.group.key, self._clock()
+        marks = {} if roster.has_started else {PROVISIONAL: timestamp()}
+        self.launches[key] = launch = Launch(plan, marks, now)
+        launch.version = self._cache.version
+        self._holds[key] = Hold.of(Purpose.LAUNCH, roster, plan, (), now)
+        self._wake(launch)
+
+    def seat(self, roster: Roster, pod: PodRecord, offered: frozenset[str], offers: Offers) -> str | None:
+        launch = self.launches.get(roster.group.key)
+        if launch is None or launch.failure or pod.uid not in launch.pods or pod.uid in launch.sent:
+            return None
+        node = launch.seat(pod.uid, offered, self._clock())
+        if node is None and not launch.is_committed and self._repair(roster, launch, offers):
+            node = launch.seat(pod.uid, offered, self._clock())
+        if node is None:
+            launch.fail(f"kube-scheduler does not offer {pod.name} any node that is left for it")
+        elif launch.is_full and not launch.is_committed and self._holds_up(roster, launch):
+            launch.commit()
+        return None if launch.failure else node
+
+    def tend(self, roster: Roster) -> None:
+        key, now = roster.group.key, self._clock()
+        launch = self.launches[key]
+        waiting = {pod.uid for pod in roster.waiting}
+        if gone := next(
+            (p for u, p in launch.pods.items() if u not in waiting and u not in launch.seats), None
+        ):
+            launch.fail(f"{gone.name} is no longer waiting")
+        elif now - launch.progressed > _STALL_SECONDS:
+            late = next(iter(launch.unseated()), None)
+            launch.fail(
+                f"kube-scheduler finds no node for {late.name}" if late else "its binding has stalled"
+            )
+        elif not launch.is_committed and now - launch.began > HOLD_SECONDS and self._holds_up(roster, launch):
+            launch.commit()
+        if launch.failure:
+            # Bind calls that are under way still need their nodes.
+            is_over = not launch.is_committed or launch.sent >= launch.seats.keys()
+            is_over = (
+                is_over and launch.bound.isdisjoint(waiting)
+            ) or now - launch.progressed > _STALL_SECONDS
+        else:
+            # Until the watch shows them bound, they would be planned again.
+            is_over = waiting.isdisjoint(launch.pods)
+            self._wake(launch)
+        if is_over:
+            del self.launches[key]
+            self._holds.pop(key, None)
+            self._on_end(roster, launch)
+
+    def stand_down(self) -> None:
+        for launch in self.launches.values():
+            launch.is_committed = False
+            launch.fail("the scheduler's term has ended")
+        self.launches.clear()
+
+    def _wake(self, launch: Launch) -> None:
+        now = self._clock()
+        is_quiet = now - max(launch.progressed, launch.woken_at) > _WAKE_AGAIN_SECONDS * (1 + launch.rounds)
+        if due := [pod for pod in launch.unseated() if is_quiet or pod.uid not in launch.woken]:
+            launch.woken_at, launch.rounds = now, launch.rounds + is_quiet
+            launch.woken.update(pod.uid for pod in due)
+            for pod in due:
+                self._writer.wake(pod)
+
+    def _holds_up(self, roster: Roster, launch: Launch) -> bool:
+        """The last look before anyone is bound. Fails the launch if the plan no longer holds."""
+        waiting = {pod.uid for pod in roster.waiting}
+        if roster.group.problem or not waiting.issuperset(launch.pods):
+            launch.fail(roster.group.problem or "a member is no longer waiting")
+        elif launch.version != self._cache.version:
+            pods = list(launch.pods.values())
+            planner = Planner(self._cache, self._levels, roster.group, pods, roster.bound)
+            kind_of = {pod.uid: kind for kind in planner.kinds for pod in kind.members}
+            slots = [Slot(kind_of[slot.kind.members[0].uid], slot.node) for slot in launch.plan]
+            if not planner.replay(self._holds.view(self._cache, roster), slots):
+                launch.fail("its nodes changed before it was bound")
+        return not launch.failure
+
+    def _repair(self, roster: Roster, launch: Launch, offers: Offers) -> bool:
+        """Plans the unseated members anew, by kube-scheduler's latest offers."""
+        group, pods = roster.group, list(launch.pods.values())
+
+        def offered(pod: PodRecord) -> frozenset[str] | None:
+            return None if pod.uid in launch.seats else offers.of(group, pod)
+
+        planner = Planner(self._cache, self._levels, group, pods, roster.bound, offered)
+        kind_of = {pod.uid: kind for kind in planner.kinds for pod in kind.members}
+        fixed = tuple(Slot(kind_of[uid], slot.node) for uid, slot in launch.seats.items())
+        if (plan := planner.plan(self._holds.view(self._cache, roster), fixed)) is None:
+            return False
+        launch.follow(plan)
+        launch.version = self._cache.version
+        self._holds[group.key] = Hold.of(Purpose.LAUNCH, roster, plan, (), self._clock())
+        return True

@@ -1,0 +1,272 @@
+"""Finds a place for each member of a group, or for none.
+
+Plain counts give each node a ceiling, and those rank the domains. The model of the kubelet then runs only
+on the nodes that are tried. For members that are all alike the search is complete; else it is a heuristic.
+"""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit import eligibility
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import kinds as sorting
+from numafit_scheduler.gangs import spots
+from numafit_scheduler.gangs.draft import Draft, Peer, Rails, Slot, Terms
+from numafit_scheduler.gangs.group import NUMA, SWITCH, Group
+from numafit_scheduler.gangs.hierarchy import Hierarchy
+from numafit_scheduler.gangs.kinds import Kind, Offers
+from numafit_scheduler.gangs.neighbours import Census
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.objects import PodRecord
+
+# How many domains of one level are tried before a wider level is. The widest allowed has no limit.
+_TRIES = 16
+
+Plan = tuple[Slot, ...]
+Rooms = Mapping[Kind, Mapping[str, int]]
+
+
+class _Search(Struct, frozen=True):
+    view: Survey
+    rooms: Rooms
+    counts: Mapping[Kind, int]
+    fixed: Plan
+    tolls: Mapping[str, int] | None
+
+
+class Planner:
+    """`pods` are to be placed, beside the group's `bound` members. It holds until the cache next changes."""
+
+    def __init__(
+        self,
+        cache: Cache,
+        levels: Sequence[str],
+        group: Group,
+        pods: Sequence[PodRecord],
+        bound: Sequence[PodRecord] = (),
+        offers: Offers = lambda pod: None,
+    ) -> None:
+        self.group, self.bound = group, bound
+        self.wishes = wishes = group.wishes
+        repelling = {term for pod in cache.repellers.values() for term in pod.traits.repels}
+        self.kinds = _in_order(sorting.of(group, pods, repelling, offers))
+        self.hierarchy = Hierarchy(cache.facts, levels, wishes.level)
+        peers = [
+            Peer(group.role_of(pod.traits.labels), pod.node, spots.of_bound(cache, pod))
+            for pod in bound
+            if pod.node
+        ]
+        states = {each.state.resources for each in cache.index.nodes.values()} if wishes.same_rails else ()
+        railed = {resource.name for resources in states for resource in resources if resource.rails}
+        self.terms = Terms(wishes, self.hierarchy, Census(cache, self.kinds), peers, railed)
+        self._size = len(pods)
+        self._excluded: dict[bytes, dict[str, bool]] = {}
+
+    def plan(self, view: Survey, fixed: Plan = (), tolls: Mapping[str, int] | None = None) -> Plan | None:
+        """`fixed` are slots that must stay. With `tolls`, cheap nodes come before any preferred placement."""
+        if self.lack(view):
+            return None
+        search = self._search(view, fixed, tolls)
+        widest = self._widest()
+        narrowest = (
+            widest if self.wishes.spread or tolls is not None else self.hierarchy.depth(self.wishes.level)
+        )
+        for depth in range(narrowest, widest - 1, -1):
+            domains = (names for names, holds in self._domains(search, depth) if holds)
+            tried = domains if depth == widest else itertools.islice(domains, _TRIES)
+            drafts = (self._fill(search, names) for names in tried)
+            whole = (tuple(draft.slots) for draft in drafts if len(draft.slots) == self._size)
+            if (first := next(whole, None)) is not None:
+                is_on_one_node = depth > len(self.hierarchy.levels) and tolls is None
+                return self._closest(view, first, whole) if is_on_one_node else first
+        return None
+
+    def replay(self, view: Survey, slots: Iterable[Slot]) -> bool:
+        """Whether these slots still hold."""
+        draft = Draft(view, self.terms)
+        return not any(draft.place(slot.kind, slot.node) for slot in slots)
+
+    def nearest(self, view: Survey) -> tuple[Draft, Sequence[str]]:
+        """For a group that has no plan: as much of one as there is, and the nodes that it was made on."""
+        search = self._search(view, (), None)
+        domains = itertools.islice(self._domains(search, self._widest()), _TRIES)
+        drafts = [(self._fill(search, names), names) for names, _ in domains]
+        return max(drafts, key=lambda pair: len(pair[0].slots), default=(Draft(view, self.terms), []))
+
+    def lack(self, view: Survey) -> str | None:
+        """What keeps the whole group waiting, wherever its members would fit."""
+        wishes = self.wishes
+        is_label = self.hierarchy.label(wishes.level, ()) is None
+        if is_label and not any(self.hierarchy.domain(name, wishes.level) for name in view.cache.facts):
+            return f"no node has the label {self.hierarchy.levels[self.hierarchy.depth(wishes.level) - 1]}"
+        wanted = {name for kind in self.kinds for name, amount in kind.demand.requests if amount}
+        if wishes.same_rails and not self.bound and wanted.isdisjoint(self.terms.railed):
+            return "it wants the same rails, but asks for no resource for which an agent publishes rails"
+        for name, amount in () if self.bound else self.group.resources:
+            if (free := view.free(name)) < amount:
+                has = eligibility.rounded(name, free)
+                return (
+                    f"minResources wants {eligibility.rounded(name, amount, up=True)} {name}, {has} is free"
+                )
+        return None
+
+    def rooms(self, view: Survey) -> Rooms:
+        found: dict[Hashable, dict[str, int]] = {}
+        rooms = {}
+        for kind in self.kinds:
+            if (key := (kind.demand, kind.node_rules)) not in found:
+                ceilings = view.ceilings(kind.demand, view.names)
+                found[key] = {name: n for name, n in ceilings.items() if not self.excludes(view, kind, name)}
+            offered = kind.offered
+            room = {name: n for name, n in found[key].items() if offered is None or name in offered}
+            rooms[kind] = dict.fromkeys(room, 1) if kind.is_solitary else room
+        return rooms
+
+    def excludes(self, view: Survey, kind: Kind, name: str) -> bool:
+        node, spec = view.cache.facts[name], kind.spec
+        if not (node.taints or spec.node_selector or spec.affinity):
+            return False
+        known = self._excluded.setdefault(kind.node_rules, {})
+        if name not in known:
+            known[name] = eligibility.excluded(spec, node) is not None
+        return known[name]
+
+    def _widest(self) -> int:
+        wishes = self.wishes
+        return self.hierarchy.depth(wishes.level) if wishes.required and not wishes.spread else 0
+
+    def _search(self, view: Survey, fixed: Plan, tolls: Mapping[str, int] | None) -> _Search:
+        taken = Counter(slot.kind for slot in fixed)
+        counts = {kind: len(kind.members) - taken[kind] for kind in self.kinds}
+        return _Search(view, self.rooms(view), counts, fixed, tolls)
+
+    def _nodes(self, slots: Iterable[Slot]) -> list[str]:
+        """Of these slots, and of the members that are bound."""
+        return [*(peer.node for peer in self.terms.peers), *(slot.node for slot in slots)]
+
+    def _domains(self, search: _Search, depth: int) -> Iterator[tuple[list[str], bool]]:
+        """Each domain's nodes, and whether its ceilings hold the group. The smallest that do come first."""
+        hierarchy, rooms, facts = self.hierarchy, search.rooms, search.view.cache.facts
+        usable = list(dict.fromkeys(name for room in rooms.values() for name in room))
+        parts = hierarchy.split(usable, depth)
+        if depth and (near := hierarchy.split(self._nodes(search.fixed), depth)):
+            # Members that are apart already have no domain here, unless they must have one.
+            homes = list(near)[:1] if len(near) == 1 or depth == self._widest() else []
+            parts = {home: parts[home] for home in homes if home in parts}
+        candidates = [names for path, names in parts.items() if not path or path[-1]]
+        # Members that seek each other must all be in one value of that label, which may cut across the tree.
+        if keys := sorted({t.key for kind in self.kinds for t in kind.attracts if t.covers(kind.traits)}):
+            cells: dict[Hashable, list[str]] = {}
+            for number, names in enumerate(candidates):
+                for name in names:
+                    cells.setdefault((number, *map(facts[name].labels.get, keys)), []).append(name)
+            candidates = [*cells.values(), *(candidates if len(self.kinds) > 1 else ())]
+
+        def rank(names: list[str]) -> tuple[int, float, int, int, str]:
+            sums = [
+                (sum([rooms[kind].get(name, 0) for name in names]), n) for kind, n in search.counts.items()
+            ]
+            missing = sum([wanted - room for room, wanted in sums if room < wanted])
+            toll = sum(search.tolls.get(name, 0) for name in names) / len(names) if search.tolls else 0
+            return missing, toll, sums[0][0], len(names[0]), names[0]
+
+        for (missing, *_), names in sorted((rank(names), names) for names in candidates):
+            yield names, not missing
+
+    def _fill(self, search: _Search, names: Sequence[str]) -> Draft:
+        """The fullest draft on these nodes."""
+        best = None
+        orders = [self.kinds, _in_order(self.kinds, largest_first=False)][: 1 + (len(self.kinds) > 1)]
+        for kinds in orders:
+            spent: set[Rails] = set()
+            while True:
+                draft = Draft(search.view, self.terms, frozenset(spent))
+                if any(draft.place(slot.kind, slot.node) for slot in search.fixed):
+                    return Draft(search.view, self.terms)
+                for kind in kinds:
+                    room = search.rooms[kind]
+                    self._place_all(draft, search, kind, {name: room[name] for name in names if name in room})
+                if best is None or len(draft.slots) > len(best.slots):
+                    best = draft
+                if len(draft.slots) == self._size:
+                    return draft
+                if draft.first_rails is None or search.fixed:
+                    break
+                spent.add(draft.first_rails)
+        assert best
+        return best
+
+    def _place_all(self, draft: Draft, search: _Search, kind: Kind, room: dict[str, int]) -> None:
+        goal = len(draft.slots) + search.counts[kind]
+        while room and len(draft.slots) < goal:
+            before = len(draft.slots)
+            if self.wishes.spread and search.tolls is None:
+                self._deal(draft, kind, room, goal)
+            else:
+                for name in self._order(draft, search, room, goal):
+                    while len(draft.slots) < goal and not draft.place(kind, name):
+                        pass
+                    if len(draft.slots) == goal:
+                        return
+            # Only under a topology spread can a node that was turned down come to fit.
+            if len(draft.slots) == before or not kind.spreads:
+                return
+
+    def _order(self, draft: Draft, search: _Search, room: Mapping[str, int], goal: int) -> Iterable[str]:
+        if (tolls := search.tolls) is not None:
+            wanted, path = goal - len(draft.slots), self.hierarchy.path
+            return sorted(room, key=lambda name: (tolls.get(name, 0) / min(room[name], wanted), path(name)))
+        near = self._nodes(draft.slots)
+        return self.hierarchy.tightly(room, lambda: goal - len(draft.slots), near)
+
+    def _deal(self, draft: Draft, kind: Kind, room: Mapping[str, int], goal: int) -> None:
+        """Each member goes to the domain, and in it to the node, that has the fewest."""
+        hierarchy, level = self.hierarchy, self.wishes.level
+        on_node = Counter(self._nodes(draft.slots))
+        nodes: dict[Hashable, list[tuple[int, int, str]]] = {}
+        for position, name in enumerate(hierarchy.widely(list(room))):
+            heapq.heappush(
+                nodes.setdefault(hierarchy.domain(name, level), []), (on_node[name], position, name)
+            )
+        domains = list(nodes)
+        turns = [(draft.crowd[kind.role, domain], number) for number, domain in enumerate(domains)]
+        heapq.heapify(turns)
+        while turns and len(draft.slots) < goal:
+            crowd, number = heapq.heappop(turns)
+            waiting = nodes[domains[number]]
+            while waiting:
+                count, position, name = heapq.heappop(waiting)
+                if not draft.place(kind, name):
+                    heapq.heappush(waiting, (count + 1, position, name))
+                    heapq.heappush(turns, (crowd + 1, number))
+                    break
+
+    def _closest(self, view: Survey, first: Plan, others: Iterator[Plan]) -> Plan:
+        """Of nodes that each hold the whole group, one where it also shares a switch, or else a zone."""
+        levels = {SWITCH: (SWITCH, NUMA), NUMA: (NUMA,)}.get(self.wishes.level, ())
+        if not levels or self._size + len(self.bound) == 1:
+            return first
+        plans = [first, *itertools.islice(others, _TRIES)]
+        for level in levels:
+            strict = replace(self.terms, wishes=replace(self.wishes, level=level, required=True))
+            for slots in plans:
+                draft = Draft(view, strict)
+                if not any(draft.place(slot.kind, slot.node) for slot in slots):
+                    return slots
+        return first
+
+
+def _in_order(kinds: Sequence[Kind], *, largest_first: bool = True) -> list[Kind]:
+    """By size, except that a kind comes after those that it must be near."""
+    left = sorted(kinds, key=lambda kind: sorting.size(kind.demand), reverse=largest_first)
+    ordered: list[Kind] = []
+    while left:
+        free = (kind for kind in left if not (kind.attracts and any(map(kind.follows, left))))
+        ordered.append(next(free, left[0]))
+        left.remove(ordered[-1])
+    return ordered

@@ -1,0 +1,101 @@
+"""Makes room for a group or a lone pod: proves a placement, keeps its nodes, and only then evicts."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence, Set
+
+from numafit.kube.client import Client
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import constraints, survey, victims
+from numafit_scheduler.gangs.group import Key
+from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
+from numafit_scheduler.gangs.planner import Planner
+from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.victims import Budget, Clearance
+from numafit_scheduler.gangs.writer import Writer, reference
+from numafit_scheduler.objects import PodRecord
+
+# Searches after the API server has refused a victim that the budgets seemed to allow.
+_SEARCHES = 3
+
+
+class Preemptor:
+    """`is_current(roster)` says whether those pods are still waiting."""
+
+    def __init__(
+        self,
+        api: Client,
+        cache: Cache,
+        levels: Sequence[str],
+        holds: Holds,
+        writer: Writer,
+        is_current: Callable[[Roster], bool],
+    ) -> None:
+        self._api, self._cache, self._levels = api, cache, levels
+        self._holds, self._writer, self._is_current = holds, writer, is_current
+
+    def may(self, roster: Roster, pods: Sequence[PodRecord]) -> bool:
+        """Nobody is evicted for a pod of which we cannot tell that it would then run."""
+        specs = [pod.wish.spec for pod in pods if pod.wish]
+        return (
+            roster.priority > min(self._cache.priorities, default=roster.priority)
+            and not any(spec.preemption_policy == "Never" or spec.resource_claims for spec in specs)
+            and not any(pod.demand.unjudged for pod in pods)
+        )
+
+    async def attempt(self, roster: Roster, pods: Sequence[PodRecord]) -> Clearance | None:
+        """With a clearance there is a hold, and its victims have been told to go. Raises ApiError."""
+        key, clock = roster.group.key, asyncio.get_running_loop().time
+        if self._search(roster, pods, (), {}, set()) is None:
+            return None
+        budgets = await constraints.budgets(self._api)
+        reach = await constraints.volume_reach(self._api, pods, dict(self._cache.facts))
+        protected: set[str] = set()
+        for _ in range(_SEARCHES):
+            found = (
+                self._search(roster, pods, budgets, reach, protected) if self._is_current(roster) else None
+            )
+            if found is None:
+                return None
+            books = (self._cache.books.get(name) for name in {slot.node for slot in found.plan})
+            leaving = [pod for book in books if book for pod in book.pods.values() if pod.terminating]
+            self._holds[key] = Hold.of(Purpose.EVICTION, roster, found.plan, (*found.pods, *leaving), clock())
+            refusals = await asyncio.gather(*(self._writer.evict(pod, dry_run=True) for pod in found.pods))
+            if not any(refusals) and self._is_current(roster) and await self._evict(key, found):
+                return found
+            self._holds.pop(key, None)
+            if not any(refusals):
+                return None
+            protected.update(pod.uid for pod, refusal in zip(found.pods, refusals, strict=True) if refusal)
+        return None
+
+    async def _evict(self, key: Key, found: Clearance) -> bool:
+        answers = await asyncio.gather(*(self._writer.evict(pod, dry_run=False) for pod in found.pods))
+        for pod, refusal in zip(found.pods, answers, strict=True):
+            if not refusal:
+                # The preemptor's name may be another team's business.
+                message = f"Preempted on {pod.node} by a {key.source} of higher priority"
+                self._writer.tell(pod.namespace, reference(pod), "Preempted", message)
+        return not any(answers)
+
+    def _search(
+        self,
+        roster: Roster,
+        pods: Sequence[PodRecord],
+        budgets: Sequence[Budget],
+        reach: Mapping[str, frozenset[str]],
+        protected: Set[str],
+    ) -> Clearance | None:
+        cache, group = self._cache, roster.group
+        planner = Planner(cache, self._levels, group, pods, roster.bound, lambda pod: reach.get(pod.uid))
+        if any(term.is_doubtful for kind in planner.kinds for term in kind.attracts):
+            return None
+        # Our watch may not yet show the latest victims as terminating.
+        evicted = (
+            pod
+            for hold in self._holds.values()
+            for uid, name in (hold.awaited.items() if hold.purpose is Purpose.EVICTION else ())
+            if name in cache.books and (pod := cache.books[name].pods.get(uid))
+        )
+        view = survey.after_departures(self._holds.view(cache, roster)).without(evicted)
+        units = victims.below(view, roster.priority, group.key, budgets)
+        return victims.find(planner, view, [u for u in units if not any(p.uid in protected for p in u.pods)])

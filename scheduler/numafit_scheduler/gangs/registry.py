@@ -1,0 +1,119 @@
+"""Our scheduler's groups and their pods, and the lone pods that might preempt. All of it is from the API."""
+
+import asyncio
+from collections.abc import Callable
+
+from numafit.kube.client import Client
+from numafit.kube.mirror import Mirror, reduced
+from numafit_scheduler.gangs import group as groups
+from numafit_scheduler.gangs import podgroups, roster
+from numafit_scheduler.gangs.group import Group, Key, Source
+from numafit_scheduler.gangs.podgroups import Stored
+from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.objects import PodRecord
+
+
+def lone_key(pod: PodRecord) -> Key:
+    return Key(pod.namespace, pod.name, Source.POD, pod.uid)
+
+
+class Registry:
+    """`on_change(key)` is called when a group's pods or description have changed."""
+
+    def __init__(self, api: Client, scheduler_name: str, on_change: Callable[[Key], None]) -> None:
+        self.members: dict[Key, dict[str, PodRecord]] = {}
+        self.lone: dict[Key, PodRecord] = {}
+        """Pods of no group that kube-scheduler has found no node for."""
+        self._scheduler_name = scheduler_name
+        self._on_change = on_change
+        self._rosters: dict[Key, Roster] = {}
+        self._wanted = asyncio.Event()
+        self._pod_groups: Mirror[Stored] = Mirror(
+            api,
+            podgroups.PATH,
+            reduced(podgroups.PodGroup, podgroups.stored),
+            on_change=self._on_pod_group,
+            on_sync=self._on_sync,
+        )
+
+    async def run(self) -> None:
+        """A cluster that uses no PodGroups needs neither their CRD nor a watch."""
+        await self._wanted.wait()
+        await self._pod_groups.run()
+
+    async def list_once(self) -> None:
+        """In place of `run`, for a single look."""
+        if self._wanted.is_set():
+            await self._pod_groups.list()
+
+    def key_of(self, pod: PodRecord) -> Key | None:
+        """None for a pod that is scheduled by itself."""
+        if not (pod.member and pod.scheduler == self._scheduler_name):
+            return None
+        # The role of an earlier release does not allow PodGroups, and that release passed over the label.
+        is_barred = pod.member.key.source is Source.POD_GROUP and self._pod_groups.status == 403
+        return None if is_barred else pod.member.key
+
+    def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        if old and old.member and (pods := self.members.get(old.member.key)) and pods.pop(old.uid, None):
+            if not pods:
+                del self.members[old.member.key]
+            self._changed(old.member.key)
+        if old and old.wish and self.lone.pop(lone_key(old), None):
+            self._on_change(lone_key(old))
+        if not (new and new.scheduler == self._scheduler_name):
+            return
+        if new.member:
+            self.members.setdefault(new.member.key, {})[new.uid] = new
+            if new.member.key.source is Source.POD_GROUP:
+                self._wanted.set()
+            self._changed(new.member.key)
+        elif new.wish and new.turned_down and not (new.terminating or new.finished):
+            self.lone[lone_key(new)] = new
+            self._on_change(lone_key(new))
+
+    def roster(self, key: Key) -> Roster:
+        if key.source is Source.POD:
+            return roster.of(Group(key), filter(None, [self.lone.get(key)]))
+        if (known := self._rosters.get(key)) is None:
+            pods = self.members.get(key, {}).values()
+            known = roster.of(self._group(key), pods)
+            # Why a PodGroup is missing can change with no event.
+            if pods and (key.source is Source.TEMPLATE or self.stored(key)):
+                self._rosters[key] = known
+        return known
+
+    def stored(self, key: Key) -> Stored | None:
+        is_stored = key.source is Source.POD_GROUP
+        return self._pod_groups.objects.get((key.namespace, key.name)) if is_stored else None
+
+    @property
+    def is_loading(self) -> bool:
+        """It is not yet known whether there are PodGroups."""
+        return bool(self._pod_groups.problem) and self._pod_groups.status is None
+
+    def _group(self, key: Key) -> Group:
+        if found := self.stored(key):
+            return found.group
+        if key.source is Source.TEMPLATE and (pods := self.members.get(key)):
+            # After a change of the template, the newest pod speaks for the group.
+            newest = max(pods.values(), key=lambda pod: (pod.created, pod.name))
+            assert newest.member
+            return groups.from_template(newest.member)
+        if self._pod_groups.status == 404:
+            return Group(key, problem="the cluster has no PodGroup CRD; apply crds/podgroups.yaml")
+        return Group(key, problem=self._pod_groups.problem or f"there is no PodGroup {key.name}")
+
+    def _on_pod_group(self, old: Stored | None, new: Stored | None) -> None:
+        same = old and new and (old.group, old.uid) == (new.group, new.uid)
+        # Those of other schedulers are none of our business.
+        if (either := new or old) and not same and either.group.key in self.members:
+            self._changed(either.group.key)
+
+    def _on_sync(self) -> None:
+        for key in [key for key in self.members if key.source is Source.POD_GROUP]:
+            self._changed(key)
+
+    def _changed(self, key: Key) -> None:
+        self._rosters.pop(key, None)
+        self._on_change(key)

@@ -1,0 +1,46 @@
+"""Where inside its node a pod lands. That is for the kubelet to choose, so we only pick nodes by it."""
+
+from msgspec import Struct
+
+from numafit.admission import Admitted
+from numafit.node import Holding, NodeState
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs.group import NUMA
+from numafit_scheduler.objects import PodRecord
+
+
+class Spot(Struct, frozen=True):
+    zones: frozenset[int] = frozenset()
+    switches: frozenset[int] = frozenset()
+    """Trees of PCIe switches, each below one root port."""
+    rails: frozenset[str] = frozenset()
+
+    def at(self, level: str) -> frozenset[int]:
+        return self.zones if level == NUMA else self.switches
+
+
+def of(state: NodeState, holding: Holding) -> Spot:
+    zones = {zone for block in holding.memory for zone in block.numa}
+    zones.update(core.numa for core in state.cpus.cores if not holding.cpus.isdisjoint(core.cpus))
+    held = {(resource, device) for resource, device, _ in holding.devices}
+    switches: set[int] = set()
+    rails: set[str] = set()
+    for resource in state.resources:
+        for position, device in enumerate(resource.devices):
+            if (resource.name, device.name) in held:
+                zones.update(device.numa)
+                switches.update([resource.wiring.places[position][1]] if resource.wiring else ())
+                rails.update(resource.rails[position : position + 1])
+    return Spot(frozenset(zones), frozenset(switches), frozenset(rails))
+
+
+def of_bound(cache: Cache, pod: PodRecord) -> Spot:
+    """As its NRT has it, or else as it is predicted."""
+    index, book = cache.index, cache.books.get(pod.node or "")
+    if book and book.published and (holding := book.published.state.pods.get(pod.uid)):
+        return of(book.published.state, holding)
+    if book and book.steps and pod.uid in book.in_flight:
+        verdict = index.admit(book.steps[list(book.in_flight).index(pod.uid)], pod.demand)
+        if isinstance(verdict, Admitted):
+            return of(verdict.next_state, verdict.holding)
+    return Spot()

@@ -1,0 +1,138 @@
+"""All that gangs and preemption write to the API server, besides bindings."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+import msgspec
+
+from numafit.kube.client import MERGE_PATCH, ApiError, Client
+from numafit.text import printable
+from numafit_scheduler import waker
+from numafit_scheduler.binder import pod_path
+from numafit_scheduler.gangs import podgroups
+from numafit_scheduler.gangs.group import PROVISIONAL, Key
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.traits import Owner
+
+log = logging.getLogger(__name__)
+
+_LONGEST_MESSAGE = 1024
+_STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def age(stamp: str) -> float:
+    """In seconds. What is no time has only just happened."""
+    try:
+        return time.time() - datetime.fromisoformat(stamp).timestamp()
+    except (ValueError, OverflowError):
+        return 0.0
+
+
+def reference(pod: PodRecord) -> Owner:
+    return Owner("v1", "Pod", pod.name, pod.uid)
+
+
+class Writer:
+    """Nothing is written while `problem()` says that we may not act."""
+
+    def __init__(self, api: Client, problem: Callable[[], str | None]) -> None:
+        self.counts: Counter[str] = Counter()
+        self._api = api
+        self._problem = problem
+        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+
+    def start(self, name: Hashable, work: Callable[[], Coroutine[None, None, None]]) -> bool:
+        """Runs it in the background, unless work of that name is under way. A failure is only logged."""
+        if name in self._tasks:
+            return False
+
+        async def run() -> None:
+            try:
+                await work()
+            except ApiError as error:
+                level = logging.DEBUG if error.status in (404, 409) else logging.WARNING
+                log.log(level, "cannot write for a group", extra={"reason": str(error)})
+
+        self._tasks[name] = task = asyncio.create_task(run())
+        task.add_done_callback(lambda _: self._tasks.pop(name))
+        return True
+
+    def is_busy(self, name: Hashable) -> bool:
+        return name in self._tasks
+
+    def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    def wake(self, pod: PodRecord) -> None:
+        self.start(("wake", pod.uid), lambda: self._annotate(pod, waker.ANNOTATION, f"{time.time():.3f}"))
+
+    def confirm(self, pod: PodRecord) -> None:
+        self.start(("confirm", pod.uid), lambda: self._annotate(pod, PROVISIONAL, None))
+
+    def nominate(self, pod: PodRecord, node: str | None) -> None:
+        patch = {"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": node}}
+        self.start(("nominate", pod.uid, node), lambda: self._send("PATCH", f"{pod_path(pod)}/status", patch))
+
+    def roll_back(self, pod: PodRecord, message: str) -> None:
+        async def delete() -> None:
+            # By this condition, a Job's podFailurePolicy can tell that it was not the pod's fault.
+            condition = {"type": "DisruptionTarget", "status": "True", "reason": "GangRolledBack"}
+            condition |= {"message": message[:_LONGEST_MESSAGE], "lastTransitionTime": timestamp()}
+            patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
+            await self._send("PATCH", f"{pod_path(pod)}/status", patch, _STRATEGIC_PATCH)
+            await self._send("DELETE", pod_path(pod), {"preconditions": {"uid": pod.uid}})
+
+        self.start(("delete", pod.uid), delete)
+
+    async def evict(self, pod: PodRecord, *, dry_run: bool) -> str | None:
+        """Why the API server refuses, as it does for a disruption budget."""
+        options = {"preconditions": {"uid": pod.uid}, "dryRun": ["All"] if dry_run else None}
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+        try:
+            await self._send("POST", f"{pod_path(pod)}/eviction", {**body, "deleteOptions": options})
+        except ApiError as error:
+            # It has gone already, or another pod has its name.
+            return None if error.status in (404, 409) else str(error)
+        self.counts["evictions"] += not dry_run
+        return None
+
+    async def set_status(self, key: Key, status: podgroups.Status) -> None:
+        await self._send("PATCH", f"{podgroups.path_of(key)}/status", {"status": status})
+
+    def tell(self, namespace: str, about: Owner, reason: str, message: str, *, warning: bool = False) -> None:
+        message = printable(message)[:_LONGEST_MESSAGE]
+        log.info(message, extra={"reason": reason, "object": f"{about.kind} {namespace}/{about.name}"})
+        now = timestamp()
+        involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
+        event = {
+            "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
+            "involvedObject": {**involved, "namespace": namespace},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message,
+            "source": {"component": "numafit-scheduler"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        path = f"/api/v1/namespaces/{quote(namespace, '')}/events"
+        self.start(("event", about, reason, message), lambda: self._send("POST", path, event))
+
+    async def _annotate(self, pod: PodRecord, key: str, value: str | None) -> None:
+        await self._send("PATCH", pod_path(pod), {"metadata": {"uid": pod.uid, "annotations": {key: value}}})
+
+    async def _send(self, method: str, path: str, body: object, patch_type: str = MERGE_PATCH) -> None:
+        if problem := self._problem():
+            raise ApiError(f"not ready: {problem}")
+        kind = patch_type if method == "PATCH" else "application/json"
+        await self._api.send(method, path, body, msgspec.Raw, content_type=kind)
