@@ -153,3 +153,5 @@ class Machine(Struct, frozen=True):
     cuda: tuple[int, int] | None = None
     """The latest version that the driver supports."""
     sources: tuple[Source, ...] = ()
+    lost_rdma: tuple[RdmaDevice, ...] = ()
+    """Devices that have gone since the boot, as they were last seen. Others may have their names by now."""

@@ -85,6 +85,8 @@ class Resource(Struct, frozen=True):
     """N units are promised to be N different devices."""
     wiring: Wiring | None = None
     """For GPUs, and for HCAs that are paired with them. Its plugin then picks with `numafit.pairing`."""
+    rails: tuple[str, ...] = ()
+    """For HCAs, the network rail of each device, in their order. A device that is on none has ""."""
 
 
 class MemoryBlock(Struct, frozen=True, order=True):

@@ -28,6 +28,7 @@ _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _RESOURCE_NAME = re.compile(
     rf"(?=.{{1,244}}/){_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-z0-9])?", re.A
 )
+_RAIL_NAME = re.compile(rf"[A-Za-z0-9][-\w.]{{0,{bounds.RAIL_BYTES - 1}}}", re.A)
 _DEVICE_FILE = re.compile(r"/dev(/[\w-][\w.-]*)+", re.A)
 _GPU_TRAITS = {"indexes", "uuids", "models"}
 _RDMA_TRAITS = {
@@ -67,6 +68,20 @@ class GpuConfig(Struct, frozen=True, rename="camel"):
             raise ValueError(f"fatalXids: {min(both)} is also in ignoredXids")
 
 
+class RailConfig(Struct, frozen=True):
+    name: str
+    select: tuple[Selector, ...]
+
+    def __post_init__(self) -> None:
+        if not _RAIL_NAME.fullmatch(self.name):
+            raise ValueError(
+                f"name: {self.name!r} is not a name such as 'r0', of up to {bounds.RAIL_BYTES} letters, "
+                "digits, dots, dashes and underscores"
+            )
+        if not self.select or not all(each.given for each in self.select):
+            raise ValueError(f"select: say which devices are on the rail {self.name!r}, as with `addresses`")
+
+
 class PoolConfig(Struct, frozen=True, rename="camel"):
     resource: str
     devices: Literal["rdma", "gpu"]
@@ -86,6 +101,7 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
     library_env: bool = True
     sriov_env: bool = False
     extra_files: tuple[str, ...] = ()
+    rails: tuple[RailConfig, ...] = ()
 
     def __post_init__(self) -> None:
         # An empty section means the default, and so excludes nothing.
@@ -131,7 +147,9 @@ class PoolConfig(Struct, frozen=True, rename="camel"):
             raise ValueError("perGpu: only single RDMA devices are paired with GPUs; remove the key")
         if self.mig != "none" and not is_gpu:
             raise ValueError("mig: only GPUs have MIG instances; remove the key")
-        for each in (*self.select, *self.exclude):
+        if self.rails and is_gpu:
+            raise ValueError("rails: only RDMA devices are on rails; remove the key")
+        for each in (*self.select, *self.exclude, *(each for rail in self.rails for each in rail.select)):
             if foreign := each.given & (_RDMA_TRAITS if is_gpu else _GPU_TRAITS):
                 key = selector.KEYS[min(foreign)]
                 raise ValueError(f"{key}: {self.devices.upper()} devices cannot be selected by this key")
@@ -186,10 +204,27 @@ def cannot_share(first: PoolConfig, second: PoolConfig) -> bool:
     return first.devices == second.devices and "exclusive" in (first.mode, second.mode)
 
 
+def _check_rails(pool: PoolConfig) -> None:
+    for first, second in itertools.combinations(pool.rails, 2):
+        if first.name == second.name:
+            raise ValueError(
+                f"pools: {pool.resource!r} has the rail {first.name!r} twice; give one a list under `select`"
+            )
+        if any(itertools.starmap(selector.must_overlap, itertools.product(first.select, second.select))):
+            raise ValueError(
+                f"pools: the rails {first.name!r} and {second.name!r} of {pool.resource!r} select the same "
+                "devices, but a device is on only one rail"
+            )
+
+
 def check_together(pools: Sequence[PoolConfig]) -> None:
     """Raises ValueError if two pools clash on any machine. Other clashes show only with the devices."""
     bounds.check(len(pools), bounds.POOLS, "pools")
     bounds.check(sum(len(pool.select) for pool in pools), bounds.SELECTORS, "selectors under `select`")
+    rail_selectors = sum(len(rail.select) for pool in pools for rail in pool.rails)
+    bounds.check(rail_selectors, bounds.SELECTORS, "selectors under `rails`")
+    for pool in pools:
+        _check_rails(pool)
     names = [name for pool in pools for name in (pool.resource, pool.join) if name]
     for pattern in [mig_resource(pool, "*") for pool in pools if pool.mig == "mixed"]:
         alike = [name for name in names if fnmatch.fnmatchcase(name, pattern)]

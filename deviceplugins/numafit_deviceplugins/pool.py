@@ -52,6 +52,7 @@ class Member(Struct, frozen=True):
     toolkit: ToolkitDevice | None = None
     awaited: bool = False
     """Its fault ends with a pod."""
+    rail: str = ""
 
     @property
     def is_mig(self) -> bool:
@@ -97,6 +98,12 @@ class Pool(Struct, frozen=True, dict=True):
     @cached_property
     def healthy_ids(self) -> frozenset[str]:
         return frozenset(slot for member in self.members if not member.fault for slot in member.ids)
+
+    @cached_property
+    def rails(self) -> tuple[str, ...]:
+        """For each member, or empty if none has one."""
+        rails = tuple(member.rail for member in self.members)
+        return rails if any(rails) else ()
 
     def members_behind(self, ids: Iterable[str]) -> tuple[Member, ...]:
         """Each once, in the pool's order. Raises KeyError for an ID that is not in the pool."""

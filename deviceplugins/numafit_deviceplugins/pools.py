@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numafit import wiring
 from numafit.machine import Machine
 from numafit.wiring import Wiring
-from numafit_deviceplugins import gpu, rdma
+from numafit_deviceplugins import gpu, rails, rdma
 from numafit_deviceplugins.config import PoolConfig, cannot_share
 from numafit_deviceplugins.pool import Conditions, Member, Pool, numbered_ids
 
@@ -60,6 +60,7 @@ def build(
         for built in _KINDS[config.devices][1](config, machine, selected, conditions):
             pool = replace(
                 built,
+                members=_with_rails(built, machine),
                 common_files=(*built.common_files, *config.extra_files),
                 skipped=(*built.skipped, *(() if built.name else clashes)),
                 wiring=_wiring(built, machine),
@@ -72,6 +73,16 @@ def build(
     for member in (member for pool in pools if pool.limited for member in pool.members):
         crowding.update({hca.name: len(member.ids) for hca in member.hcas})
     return tuple(replace(pool, crowding=crowding) if pool.limited else pool for pool in pools)
+
+
+def _with_rails(pool: Pool, machine: Machine) -> tuple[Member, ...]:
+    if pool.config.devices != "rdma" or not pool.members:
+        return pool.members
+    found = rails.assign(pool.config, machine)
+    return tuple(
+        replace(member, rail=rails.together(found[hca.name].name for hca in member.hcas))
+        for member in pool.members
+    )
 
 
 def _wiring(pool: Pool, machine: Machine) -> Wiring | None:

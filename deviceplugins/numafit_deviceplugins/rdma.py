@@ -22,9 +22,13 @@ _NO_GUID = ("0000:0000:0000:0000", "ffff:ffff:ffff:ffff")
 
 def traits(machine: Machine) -> dict[str, Traits]:
     """By RDMA name."""
-    with_vfs = {function.physical_function for function in machine.pci}
-    parents = _by_address(machine.rdma)
-    return {device.name: _traits(device, with_vfs, parents) for device in machine.rdma}
+    return dict(zip((d.name for d in machine.rdma), traits_of(machine.rdma, machine.pci), strict=True))
+
+
+def traits_of(devices: Sequence[RdmaDevice], functions: Iterable[PciFunction]) -> list[Traits]:
+    with_vfs = {f.physical_function for f in (*functions, *(d.pci for d in devices if d.pci))}
+    parents = _by_address(devices)
+    return [_traits(device, with_vfs, parents) for device in devices]
 
 
 def _traits(device: RdmaDevice, with_vfs: set[str | None], parents: Mapping[str, RdmaDevice]) -> Traits:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit import chooser
 from numafit.admission import masks, wording
@@ -139,7 +140,7 @@ def give(stock: Stock, slots: Slots, *, plain_init: bool) -> Stock:
         for d in resource.devices
     ]
     return Stock(
-        Resource(resource.name, tuple(devices), resource.predictable, resource.distinct, resource.wiring),
+        replace(resource, devices=tuple(devices)),
         added(stock.held, fresh) if stock.held else fresh,
         reusable,
     )

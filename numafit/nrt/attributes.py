@@ -26,6 +26,7 @@ FREE_CPUS = "numafit.io/free-cpus"
 MEMORY_GROUPS = "numafit.io/memory-groups"
 DEVICES = "numafit.io/devices"
 WIRING = "numafit.io/wiring"
+RAILS = "numafit.io/rails"
 PODS = "numafit.io/pods"
 GAPS = "numafit.io/gaps"
 KUBELET_AWAY = "numafit.io/kubelet-away"
@@ -109,6 +110,7 @@ def encode(state: NodeState) -> dict[str, str]:
         MEMORY_GROUPS: _json({zone: group for zone, group in groups.items() if group.blocks}),
         DEVICES: _json({resource.name: _encode_resource(resource) for resource in state.resources}),
         WIRING: _json({r.name: _encode_wiring(r.wiring) for r in state.resources if r.wiring}),
+        RAILS: _json({r.name: r.rails for r in state.resources if r.rails}),
         PODS: _json({uid: _encode_holding(state.pods[uid]) for uid in sorted(state.pods)}),
         GAPS: _json(state.gaps),
     }
@@ -198,16 +200,23 @@ def decode_memory_groups(text: str) -> Mapping[int, MemoryGroup]:
     return _load(MEMORY_GROUPS, text, dict[int, MemoryGroup])
 
 
-def decode_resources(text: str, wiring_text: str) -> tuple[Resource, ...]:
-    wirings = _decode_wirings(wiring_text)
+def decode_resources(text: str, wiring_text: str, rails_text: str = "{}") -> tuple[Resource, ...]:
+    wirings, rails = _decode_wirings(wiring_text), _decode_rails(rails_text)
     resources = []
     for name, stored in sorted(_load(DEVICES, text, dict[str, _Resource]).items()):
         wiring = wirings.get(name)
         if wiring and wiring.names != tuple([device.name for device in stored.devices]):
             raise ValueError(f"{WIRING} and {DEVICES} list different devices of {name}")
         devices = _decode_devices(stored.devices)
-        resources.append(Resource(name, devices, stored.predictable, stored.distinct, wiring))
+        resources.append(
+            Resource(name, devices, stored.predictable, stored.distinct, wiring, rails.get(name, ()))
+        )
     return tuple(resources)
+
+
+@lru_cache(maxsize=256)
+def _decode_rails(text: str) -> Mapping[str, tuple[str, ...]]:
+    return _load(RAILS, text, dict[str, tuple[str, ...]])
 
 
 @lru_cache(maxsize=256)

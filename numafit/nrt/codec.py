@@ -100,7 +100,9 @@ def decode(topology: schema.Topology) -> NodeState:
             cpus=attributes.decode_layout(values[attributes.CORES], values[attributes.RESERVED_CPUS]),
             free_cpus=cpuset.parse(values[attributes.FREE_CPUS]),
             resources=attributes.decode_resources(
-                values[attributes.DEVICES], values.get(attributes.WIRING, "{}")
+                values[attributes.DEVICES],
+                values.get(attributes.WIRING, "{}"),
+                values.get(attributes.RAILS, "{}"),
             ),
             pods=attributes.decode_pods(values[attributes.PODS]),
             gaps=attributes.decode_gaps(values[attributes.GAPS]),

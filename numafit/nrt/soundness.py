@@ -66,10 +66,25 @@ def _check_wirings(wirings: Iterable[Wiring]) -> None:
     limits.check(sum(len(each.names) for each in wirings if each.role == "gpu"), limits.GPUS, "GPUs")
 
 
+@lru_cache(maxsize=256)
+def _check_rails(rails: Iterable[str]) -> None:
+    for rail in rails:
+        # The scheduler repeats it in events.
+        if not rail.isprintable():
+            raise ValueError(f"the rail {quoted(rail)} has a character that cannot be printed")
+        limits.check(len(rail.encode()), limits.RAIL_BYTES, "bytes in a rail's name")
+
+
 def _check_resource(resource: Resource) -> None:
     if resource.name == CPU or is_memory(resource.name):
         raise ValueError(f"{quoted(resource.name)} is not a device plugin's resource")
     once_each([device.name for device in resource.devices], "the device")
+    if resource.rails:
+        if len(resource.rails) != len(resource.devices):
+            raise ValueError(
+                f"{quoted(resource.name)} has {len(resource.rails)} rails for {len(resource.devices)} devices"
+            )
+        _check_rails(resource.rails)
     # Our own plugins' picks are followed slot by slot.
     most = limits.SLOTS if resource.predictable else limits.QUANTITY
     for device in resource.devices:

@@ -156,6 +156,7 @@ def test_hot_plug_is_noticed_through_udev_alone(cluster, node):
 
     node.unplug_hca("mlx5_1")
     checks.wait_for_amounts(node, HCA, {0: (3 * SLOTS,) * 3, 1: FULL[1]})
+    assert checks.extension(node.nrt(), "rails")[HCA] == list("0234567")
     node.plug_hca("mlx5_1")
     checks.wait_for_amounts(node, HCA, FULL)
 

@@ -74,7 +74,8 @@ def _own(pool: Pool, healthy: Set[str], held: Set[str], *, predictable: bool) ->
         devices.append(
             Device(member.name, numa, len(member.ids), len(good - held), len(member.ids) - len(good))
         )
-    return Resource(pool.resource, tuple(devices), predictable, predictable and pool.distinct, pool.wiring)
+    distinct, rails = (pool.distinct, pool.rails) if predictable else (False, ())
+    return Resource(pool.resource, tuple(devices), predictable, distinct, pool.wiring, rails)
 
 
 def _by_locality(known: Ids, healthy: Set[str], held: Set[str], unplaced: int) -> tuple[Device, ...]:

@@ -2,6 +2,7 @@
 
 A CNI plugin moves an exclusive device's interface into the pod and, in exclusive netns mode, the device too.
 A dead link shows a made-up rate. Neither may take a device out of its pool.
+One that has gone does leave its pool, and is remembered only so that the others keep their rails.
 """
 
 from msgspec.structs import replace
@@ -14,12 +15,16 @@ from numafit_deviceplugins.rdma import UP
 
 Memory = dict[str, RdmaDevice]
 
+_LOST = "lost "
+
 
 def stored(paths: Paths) -> Stored[Memory]:
     return Stored(paths.state / RDMA_DEVICES, Memory, {}, boot_id=paths.boot_id)
 
 
 def complete(machine: Machine, memory: Memory) -> Machine:
+    ever = {device.pci.address: device for device in memory.values() if device.pci and not device.indirect}
+    memory = {key: device for key, device in memory.items() if not key.startswith(_LOST)}
     by_name = {device.name: device for device in memory.values() if device.indirect}
     devices = {
         device.name: _completed(device, memory.get(_key(device)) if device.pci else by_name.get(device.name))
@@ -32,12 +37,16 @@ def complete(machine: Machine, memory: Memory) -> Machine:
             bound = device.pci and device.pci.driver and drivers.get(device.pci.address) == device.pci.driver
             if bound and not device.indirect and key not in seen:
                 devices.setdefault(device.name, replace(device, away="trace"))
-    return replace(machine, rdma=tuple(devices[name] for name in formats.in_natural_order(devices)))
+    return replace(
+        machine,
+        rdma=tuple(devices[name] for name in formats.in_natural_order(devices)),
+        lost_rdma=tuple(ever[key] for key in sorted(ever.keys() - map(_key, devices.values()))),
+    )
 
 
 def memorise(machine: Machine) -> Memory:
     """Of a completed machine. Port states are left out, since they say nothing about later."""
-    return {
+    return {_LOST + _key(device): device for device in machine.lost_rdma} | {
         _key(device): replace(
             device,
             ports=tuple(replace(port, state=None, physical_state=None) for port in device.ports),

@@ -82,9 +82,12 @@ def empty_node(machine: Machine, topology: str) -> NodeState:
         return tuple(Device(f"{prefix}{i:02}", (home,), slots, slots) for i, home in enumerate(homes))
 
     gpus, hcas = devices("gpu", machine.gpus, 1), devices("hca", machine.hcas, _SLOTS_PER_HCA)
+    rails = tuple(map(str, range(len(hcas))))
     resources = (
         Resource(GPU, gpus, predictable=True, wiring=_wiring("gpu", gpus, machine.gpus, machine)),
-        Resource(HCA, hcas, True, distinct=True, wiring=_wiring("hca", hcas, machine.hcas, machine)),
+        Resource(
+            HCA, hcas, True, distinct=True, wiring=_wiring("hca", hcas, machine.hcas, machine), rails=rails
+        ),
     )
     return NodeState(
         Policy(topology, cpu_manager="static", memory_manager="Static"),
