@@ -17,8 +17,8 @@ UNKNOWN = "This finding is from a later agent; run the `numafit doctor` of that 
 FIXES: Mapping[str, str] = {
     "access": "Use an account that may list nodes, noderesourcetopologies and the pods of all namespaces.",
     "crd": (
-        "Run `kubectl apply -f crds/` in numafit's source. If another tool owns the CRD, upgrade that to one "
-        "that stores v1alpha2."
+        "Run `kubectl apply -f crds/noderesourcetopologies.yaml` in numafit's source. If another tool owns "
+        "the CRD, upgrade that to one that stores v1alpha2."
     ),
     "node-not-ready": "Mend the node first; `kubectl describe node NODE` has the kubelet's reason.",
     "nrt-missing": (

@@ -222,3 +222,5 @@ def test_a_node_changes_its_group_and_the_crd_belongs_to_whoever_brought_it(clus
     wait_for(lambda: api.find(CRD) is None, "the CRD to go with its release")
     assert "deletionTimestamp" not in api.get(GROUP_CRD)["metadata"]
     assert api.get(f"{POD_GROUPS}/kept") == group
+    # The API server's own record of the group, which tests/kernel expects to stay too.
+    assert api.find("/apis/apiregistration.k8s.io/v1/apiservices/v1alpha1.scheduling.x-k8s.io")

@@ -114,7 +114,7 @@ class Publisher:
                 raise ApiError(f"the API server did not answer within {_PUBLISH_SECONDS:g} s") from error
             if isinstance(error, ApiError) and error.status == 404:
                 raise ApiError(
-                    f"{error}; if the CRD is missing, run `kubectl apply -f crds/`", 404
+                    f"{error}; if the CRD is missing, run `kubectl create -f crds/`", 404
                 ) from error
             raise
         finally:
