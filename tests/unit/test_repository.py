@@ -47,7 +47,9 @@ def keys(kind):
 
 def test_every_config_key_and_nrt_attribute_is_documented():
     manual = (ROOT / "docs" / "configuration.md").read_text()
-    named = [re.sub(r"^pools\.(rails\.)?((select|exclude)\.)?", "", key) for key in keys(inspect.type_info(Config))]
+    named = [
+        re.sub(r"^pools\.(rails\.)?((select|exclude)\.)?", "", key) for key in keys(inspect.type_info(Config))
+    ]
     assert [key for key in named if f"`{key}`" not in manual] == []
     names = [
         value
