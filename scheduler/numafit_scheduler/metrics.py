@@ -27,7 +27,8 @@ class Scraped(Collector):
         for (scheduler, reason), count in cache.refusals.items():
             refusals["numafit" if scheduler == self._scheduler_name else "other", reason] += count
         gangs = extender.gangs
-        plans = {(result,): gangs.results[result] for result in ("bound", "broken", "preempted")}
+        plans = {(result,): gangs.results[result] for result in ("bound", "broken")}
+        plans["preempted",] = gangs.keeper.preemptions
         counters: list[tuple[str, str, list[str], Mapping[Any, int]]] = [
             ("kubelet_refusals", "Bound pods that a kubelet refused.", ["bound_by", "reason"], refusals),
             ("filters", "Filter calls.", ["result"], {(key,): n for key, n in extender.verdicts.items()}),

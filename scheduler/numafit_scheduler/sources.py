@@ -43,7 +43,9 @@ class Sources:
                 await mirror.list()
             except ApiError as error:
                 if error.status == 404:
-                    raise ApiError("the cluster has no NodeResourceTopology CRD; apply crds/", 404) from error
+                    raise ApiError(
+                        "the cluster has no NodeResourceTopology CRD; see docs/install.md", 404
+                    ) from error
                 raise
 
     async def catch_up(self) -> None:

@@ -35,6 +35,7 @@ class Hold(Struct):
     """The pods that have to go first: UID and node."""
     since: float = 0.0
     """When it was made, or one of those pods last went."""
+    has_evicted: bool = False
 
     @classmethod
     def of(

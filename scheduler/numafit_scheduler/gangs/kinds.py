@@ -32,13 +32,14 @@ class Kind(Struct, frozen=True, eq=False):
         return (*self.attracts, *self.traits.repels, *(each.term for each in self.spreads))
 
     @property
-    def is_solitary(self) -> bool:
-        """No two of it can share a node."""
-        return bool(self.traits.ports) or any(term.covers(self.traits) for term in self.traits.repels)
+    def shuns(self) -> tuple[str, ...]:
+        """The node labels within whose values no two of it may meet."""
+        return tuple(term.key for term in self.traits.repels if term.covers(self.traits))
 
     def follows(self, other: "Kind") -> bool:
         """kube-scheduler offers it no node until one of the other is placed."""
-        return other is not self and any(term.covers(other.traits) for term in self.attracts)
+        can_be_first = all(term.covers(self.traits) for term in self.attracts)
+        return not can_be_first and any(term.covers(other.traits) for term in self.attracts)
 
 
 def of(group: Group, pods: Sequence[PodRecord], others: Iterable[Term], offers: Offers) -> list[Kind]:
@@ -52,6 +53,10 @@ def of(group: Group, pods: Sequence[PodRecord], others: Iterable[Term], offers: 
         key = each.role, _rules(each), met, each.offered
         kinds.setdefault(key, (each, []))[1].extend(each.members)
     return [replace(first, members=members) for first, members in kinds.values()]
+
+
+def followers(kinds: Sequence[Kind]) -> set[Kind]:
+    return {kind for kind in kinds if kind.attracts and any(map(kind.follows, kinds))}
 
 
 def likeness(group: Group, pod: PodRecord) -> Hashable:

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.gangs.draft import Slot
-from numafit_scheduler.gangs.kinds import Kind
+from numafit_scheduler.gangs.kinds import Kind, followers
 from numafit_scheduler.gangs.planner import Plan
 from numafit_scheduler.objects import PodRecord
 
@@ -46,6 +46,7 @@ class Launch:
         kinds = list(dict.fromkeys(slot.kind for slot in plan))
         self.pods = {pod.uid: pod for kind in kinds for pod in kind.members}
         self._kind_of = {pod.uid: kind for kind in kinds for pod in kind.members}
+        self._followers = followers(kinds)
         self._position = {uid: number for number, uid in enumerate(self.seats)}
         self._free: dict[Kind, list[int]] = {kind: [] for kind in kinds}
         self._on_node: dict[str, list[int]] = {}
@@ -69,12 +70,11 @@ class Launch:
 
     @property
     def is_full(self) -> bool:
-        return len(self.seats) == len(self.plan)
+        """But for members that must be near others: kube-scheduler tries those only once these are bound."""
+        return not any(free for kind, free in self._free.items() if kind not in self._followers)
 
     def unseated(self) -> Sequence[PodRecord]:
-        """Those whose turn it is: one that must be near another has no node before that one is seated."""
-        left = [kind for kind, free in self._free.items() if free]
-        due = [kind for kind in left if not (kind.attracts and any(map(kind.follows, left)))] or left
+        due = (kind for kind in self._free if self.is_committed or kind not in self._followers)
         return [pod for kind in due for pod in kind.members if pod.uid not in self.seats]
 
     def commit(self) -> None:

@@ -1,19 +1,18 @@
-"""Takes the waiting groups in their one order, and decides for each: launch, preempt, keep nodes, or wait."""
+"""Takes the waiting groups in their one order, and launches each that fits. It is idle while none waits."""
 
 import asyncio
 import contextlib
 import logging
+import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-
-from msgspec import Struct, field
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 
 from numafit.kube.client import ApiError, Client
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.cache import Cache
-from numafit_scheduler.gangs import kinds, shortfall, survey, victims
+from numafit_scheduler.gangs import keeper, kinds, shortfall
 from numafit_scheduler.gangs.group import Key, Source
-from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
+from numafit_scheduler.gangs.holds import Holds, Purpose
 from numafit_scheduler.gangs.launch import Launch
 from numafit_scheduler.gangs.launcher import Launcher
 from numafit_scheduler.gangs.offers import Offers
@@ -21,43 +20,21 @@ from numafit_scheduler.gangs.planner import Planner
 from numafit_scheduler.gangs.preemptor import Preemptor
 from numafit_scheduler.gangs.registry import Registry, lone_key
 from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.shortfall import Shortfall
 from numafit_scheduler.gangs.steward import Steward
-from numafit_scheduler.gangs.writer import Writer, age
+from numafit_scheduler.gangs.wait import Wait
+from numafit_scheduler.gangs.writer import Writer
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The cache is polled, and only while a group waits or is being looked after.
 _TICK_SECONDS = 0.1
+# After this much planning, kube-scheduler's calls get as long. A shorter round sees one state of the cluster.
+_STRETCH_SECONDS = 0.05
 # How long those behind wait for a group that is being bound, or for kube-scheduler's offers to it.
 _RIGHT_OF_WAY_SECONDS = 2.0
-# A group that does not fit gets at most about this share of the time.
-_SHARE = 0.1
-_LONGEST_REST_SECONDS = 60.0
-_EVENT_SECONDS = 2.0
-# From the last victim's going to the NRT showing it, and kube-scheduler's longest back-off.
-_ARRIVAL_SECONDS = 20.0
-_NEVER = float("-inf")
-
-
-class _Wait(Struct):
-    """What is remembered about a group. Losing it costs only time."""
-
-    offers: Offers = field(default_factory=Offers)
-    tried: object = None
-    """What the cluster was like at the last attempt."""
-    not_before: float = _NEVER
-    failures: int = 0
-    asked_at: float | None = None
-    preempts_from: float = _NEVER
-    futile_evictions: int = 0
-    holds_from: float = _NEVER
-    futile_holds: int = 0
-    why: str = ""
-    told: str = ""
-    tellings: int = 0
-    tells_from: float = _NEVER
+_NOT_OFFERED = "it has room, but not on the nodes that kube-scheduler offers; see its pods' events"
 
 
 class Marshal:
@@ -78,8 +55,9 @@ class Marshal:
         self._settings, self._cache, self._problem, self._wake = settings, cache, problem, wake
         self._steward = Steward(self.registry, self.writer)
         self._launcher = Launcher(cache, settings.levels, self.holds, self.writer, self._on_launched)
-        self._preemptor = Preemptor(api, cache, settings.levels, self.holds, self.writer, self._is_current)
-        self._waits: dict[Key, _Wait] = {}
+        preemptor = Preemptor(api, cache, settings.levels, self.holds, self.writer, self._is_current)
+        self.keeper = keeper.Keeper(settings, cache, self.holds, preemptor, self._steward)
+        self._waits: dict[Key, Wait] = {}
         self._attention: set[Key] = set()
         self._deflected: dict[str, tuple[PodRecord, set[str]]] = {}
         self._news = asyncio.Event()
@@ -101,10 +79,9 @@ class Marshal:
 
     def seat(self, key: Key, pod: PodRecord, names: Sequence[str]) -> str | None:
         """A member's filter call: its node, if its group is being launched."""
-        roster, offered = self.registry.roster(key), frozenset(names)
-        wait = self._waits.setdefault(key, _Wait())
+        roster, offered, wait = self.registry.roster(key), frozenset(names), self._wait(key)
         if wait.offers.of(roster.group, pod) != offered:
-            wait.tried = None
+            wait.tried, wait.rests_until = None, -math.inf if wait.awaits_offer else wait.rests_until
         wait.offers.note(roster.group, pod, offered, self._clock())
         self._attention.add(key)
         self._news.set()
@@ -140,7 +117,7 @@ class Marshal:
             try:
                 while True:
                     with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_TICK_SECONDS if self._has_work() else None):
+                        async with asyncio.timeout(self._patience()):
                             await self._news.wait()
                     self._news.clear()
                     began = self._clock()
@@ -151,24 +128,25 @@ class Marshal:
             finally:
                 self.writer.stop()
 
-    def _has_work(self) -> bool:
-        return bool(self._attention or self._waits or self.holds or self._deflected or self._contenders())
+    def _patience(self) -> float | None:
+        """How long until the cache is looked at again."""
+        if not self._problem() and (self._attention or self._waits or self.holds or self._deflected):
+            return _TICK_SECONDS
+        # A pod that outranks nobody now may do so once another has been bound.
+        return 10 * _TICK_SECONDS if self._attention or self._waits or self.registry.lone else None
 
-    def _contenders(self) -> list[Key]:
-        """The lone pods that outrank some bound pod."""
-        if not (self._settings.preempt and self.registry.lone and self._cache.priorities):
-            return []
-        lowest = min(self._cache.priorities)
-        return [key for key, pod in self.registry.lone.items() if pod.traits.priority > lowest]
+    def _wait(self, key: Key) -> Wait:
+        return self._waits.get(key) or self._waits.setdefault(key, Wait())
 
     def _on_group(self, key: Key) -> None:
         if wait := self._waits.get(key):
             wait.tried = None
-        if key.source is not Source.POD or wait or self._settings.preempt:
+        if key.source is not Source.POD or self._settings.preempt:
             self._attention.add(key)
             self._news.set()
 
     def _is_current(self, roster: Roster) -> bool:
+        """Its members are all still waiting."""
         now = self.registry.roster(roster.group.key)
         waiting = {pod.uid for pod in now.waiting}
         return (
@@ -177,141 +155,129 @@ class Marshal:
             and all(pod.uid in waiting and not self._cache.is_claimed(pod.uid) for pod in roster.waiting)
         )
 
+    def _circumstances(self) -> Hashable:
+        return self._cache.version, frozenset(self.holds)
+
+    def _due(self) -> list[Key]:
+        keys = [key for key in self._waits if key.source is not Source.POD]
+        if self._settings.preempt and self.registry.lone:
+            lowest = min(self._cache.priorities, default=math.inf)
+            keys += [key for key, pod in self.registry.lone.items() if pod.traits.priority > lowest]
+        circumstances, now = self._circumstances(), self._clock()
+        due = (
+            k for k in keys if k not in self._launcher.launches and self._wait(k).is_due(circumstances, now)
+        )
+        # A group that is partly bound is wasting room, and so comes first.
+        rosters = sorted(map(self.registry.roster, due), key=lambda each: (not each.provisional, each.rank))
+        return [each.group.key for each in rosters]
+
     async def _round(self) -> None:
         self._tend()
-        keys = {key for key in self._waits if key.source is not Source.POD}.union(self._contenders())
-        # A group that is partly bound is wasting room, and so comes first.
-        for stale in sorted(map(self.registry.roster, keys), key=lambda r: (not r.provisional, r.rank)):
-            launches, key = self._launcher.launches, stale.group.key
-            if any(self._clock() - each.began < _RIGHT_OF_WAY_SECONDS for each in launches.values()):
-                return
-            wait = self._waits.setdefault(key, _Wait())
-            circumstances = self._cache.version, len(self.holds), self._is_due(stale, wait)
-            if key in launches or wait.tried == circumstances or self._clock() < wait.not_before:
-                continue
-            began, wait.tried = self._clock(), circumstances
+        if any(
+            self._clock() - each.began < _RIGHT_OF_WAY_SECONDS for each in self._launcher.launches.values()
+        ):
+            return
+        futile: set[Hashable] = set()
+        circumstances, rested = self._circumstances(), self._clock()
+        for key in self._due():
+            wait = self._wait(key)
+            # If the cluster has changed since the round began, the next round takes all again.
+            wait.tried, wait.retry_at = circumstances, math.inf
             try:
-                if await self._serve(self.registry.roster(key), wait):
+                if await self._serve(self.registry.roster(key), wait, futile):
                     return
             # One odd group must not cost the others their scheduler.
             except Exception as error:
-                is_ours = not isinstance(error, ApiError)
-                log.warning(
-                    "cannot serve a group", extra={"group": str(key), "reason": str(error)}, exc_info=is_ours
-                )
-                self._rest(wait)
-            wait.not_before = max(wait.not_before, began + min((self._clock() - began) / _SHARE, 10))
-            await asyncio.sleep(0)
-            if self._problem():
-                return
-
-    def _is_due(self, roster: Roster, wait: _Wait) -> tuple[bool, ...]:
-        """What can come true through time alone."""
-        now = self._clock()
-        return now >= wait.preempts_from, now >= wait.tells_from, self._is_starving(roster, wait)
+                fields = {"group": str(key), "reason": str(error)}
+                log.warning("cannot serve a group", extra=fields, exc_info=not isinstance(error, ApiError))
+                wait.rest(self._clock())
+            if (spent := self._clock() - rested) > _STRETCH_SECONDS:
+                await asyncio.sleep(min(spent, 1))
+                if self._problem():
+                    return
+                self._tend()
+                rested = self._clock()
 
     def _tend(self) -> None:
-        for key in list(self._launcher.launches):
+        launches = self._launcher.launches
+        for key in list(launches):
             self._launcher.tend(self.registry.roster(key))
         for key in list(self._attention):
-            roster, is_launching = self.registry.roster(key), key in self._launcher.launches
+            roster, is_gang = self.registry.roster(key), key.source is not Source.POD
             why = self._waits[key].why if key in self._waits else ""
-            is_gang = key.source is not Source.POD
-            if not (is_gang and self._steward.tend(roster, is_launching=is_launching, why=why)):
+            if not (is_gang and self._steward.tend(roster, is_launching=key in launches, why=why)):
                 self._attention.discard(key)
             if is_gang and roster.waiting:
-                self._waits.setdefault(key, _Wait())
-            elif not (roster.waiting or is_launching):
+                self._wait(key)
+            elif not (roster.waiting or key in launches):
                 self._waits.pop(key, None)
                 self.holds.pop(key, None)
         for key, hold in list(self.holds.items()):
             if hold.purpose is not Purpose.LAUNCH:
-                self._review(key, hold)
+                self.keeper.review(self.registry.roster(key), hold, self._wait(key))
         kept = {name for hold in self.holds.values() for name in hold.rooms} if self._deflected else set()
         for uid in [uid for uid, (_, names) in self._deflected.items() if not names <= kept]:
             self._wake(self._deflected.pop(uid)[0])
 
-    def _review(self, key: Key, hold: Hold) -> None:
-        """Ends a hold that leads nowhere. Each such end makes the next try rarer."""
-        now, books, wait = self._clock(), self._cache.books, self._waits.setdefault(key, _Wait())
-        left = {uid: name for uid, name in hold.awaited.items() if name in books and uid in books[name].pods}
-        if len(left) < len(hold.awaited):
-            hold.awaited, hold.since = left, now
-        patience = self._settings.patience_seconds
-        if hold.purpose is Purpose.PATIENCE:
-            limit = patience * 2 ** min(wait.futile_holds, 20) if left else _ARRIVAL_SECONDS
-        else:
-            grace = (books[name].pods[uid].grace_seconds for uid, name in left.items())
-            limit = max(grace, default=0) + _ARRIVAL_SECONDS
-        roster = self.registry.roster(key)
-        if now - hold.since <= limit and not shortfall.of_members(roster):
-            return
-        del self.holds[key]
-        wait.tried = None
-        if hold.purpose is Purpose.PATIENCE:
-            wait.futile_holds, wait.holds_from = wait.futile_holds + bool(left), now + patience * bool(left)
-        else:
-            wait.preempts_from = now + _ARRIVAL_SECONDS * (2 ** min(wait.futile_evictions, 8) - 1)
-            wait.futile_evictions += 1
-            for pod in roster.waiting if key.source is Source.POD else ():
-                self.writer.nominate(pod, None)
-
-    async def _serve(self, roster: Roster, wait: _Wait) -> bool:
+    async def _serve(self, roster: Roster, wait: Wait, futile: set[Hashable]) -> bool:
         """Returns whether those behind it must wait."""
-        key = roster.group.key
-        if key.source is Source.POD:
-            await self._preempt(roster, roster.waiting, wait)
+        if not roster.waiting:
+            self._attention.add(roster.group.key)
             return False
-        if not roster.waiting or not self.registry.key_of(roster.waiting[0]):
-            return self._pass_over(roster, wait)
-        if lacks := shortfall.of_members(roster):
-            if not (self.registry.is_loading and key.source is Source.POD_GROUP):
-                self._report(roster, wait, lambda: lacks)
-            else:
-                wait.tried = None
+        if roster.group.key.source is Source.POD:
+            await self.keeper.make_room(roster, self._planner(roster, roster.waiting), wait, futile)
             return False
-        view = self.holds.view(self._cache, roster)
-        unoffered = None
+        if not self._is_ready(roster, wait):
+            return False
+        view, has_room = self.holds.view(self._cache, roster), False
         for pods in _choices(roster):
-            planner = Planner(self._cache, self._settings.levels, roster.group, pods, roster.bound)
-            if planner.plan(view) is None:
-                continue
-            if (outcome := self._launch(roster, wait, planner)) is not None:
-                return outcome
-            unoffered = planner
+            planner = self._planner(roster, pods)
+            if (alike := keeper.likeness(roster, planner, self.holds)) in futile or not planner.plan(view):
+                futile.add(alike)
+            elif self._launch(roster, wait, planner):
+                return True
+            else:
+                has_room = True
         wait.asked_at = None
-        if unoffered:
-            why = "it has room, but not on the nodes that kube-scheduler offers; see its pods' events"
-            self._report(roster, wait, lambda: [shortfall.Shortfall("", 0, 0, why)])
-            self._rest(wait)
-            return False
-        wanted = roster.essential() or roster.waiting[:1]
-        planner = Planner(self._cache, self._settings.levels, roster.group, wanted, roster.bound)
-        self._report(roster, wait, lambda: shortfall.of_room(roster, planner, view))
-        if not await self._preempt(roster, wanted, wait) and self._is_starving(roster, wait):
-            self._keep_nodes(roster, wanted)
+        if has_room:
+            self._report(roster, wait, lambda: [Shortfall("", 0, 0, _NOT_OFFERED)])
+            wait.rest(self._clock(), awaits_offer=True)
+        else:
+            planner = self._planner(roster, roster.essential() or roster.waiting[:1])
+            self._report(roster, wait, lambda: shortfall.of_room(roster, planner, view))
+            await self.keeper.make_room(roster, planner, wait, futile)
         return False
 
-    def _pass_over(self, roster: Roster, wait: _Wait) -> bool:
-        """We may not read PodGroups after all, so these pods are scheduled one by one."""
-        if not wait.told:
-            wait.told = "passed over"
-            for pod in roster.waiting:
+    def _is_ready(self, roster: Roster, wait: Wait) -> bool:
+        """Whether there is a whole group to look for room for."""
+        if roster.group.key.source is Source.POD_GROUP and self.registry.is_loading:
+            wait.tried = None
+        elif not self.registry.key_of(roster.waiting[0]):
+            # We may not read PodGroups after all, so these pods are scheduled one by one.
+            for pod in roster.waiting if wait.tells_from is None else ():
                 self._wake(pod)
+            wait.tells_from = math.inf
+        elif lacks := shortfall.of_members(roster):
+            self._report(roster, wait, lambda: lacks)
+        else:
+            return not self._steward.is_rolling_back(roster)
         return False
 
-    def _launch(self, roster: Roster, wait: _Wait, blind: Planner) -> bool | None:
-        """For members that fit by all that we can see. None if kube-scheduler's offers rule them out."""
+    def _planner(
+        self, roster: Roster, pods: Sequence[PodRecord], offers: kinds.Offers = lambda pod: None
+    ) -> Planner:
+        return Planner(self._cache, self._settings.levels, roster.group, pods, roster.bound, offers)
+
+    def _launch(self, roster: Roster, wait: Wait, blind: Planner) -> bool:
+        """For members that fit by all that we can see. False if kube-scheduler's offers rule them out."""
         group, now = roster.group, self._clock()
         pods = [pod for kind in blind.kinds for pod in kind.members]
-        followers = {p.uid for k in blind.kinds if any(map(k.follows, blind.kinds)) for p in k.members}
+        followers = {pod.uid for kind in kinds.followers(blind.kinds) for pod in kind.members}
         leaders = [pod for pod in pods if pod.uid not in followers]
-
-        def offered(pod: PodRecord) -> frozenset[str] | None:
-            return None if pod.uid in followers else wait.offers.of(group, pod)
-
-        if not wait.offers.lacking(group, leaders, _NEVER):
-            planner = Planner(self._cache, self._settings.levels, group, pods, roster.bound, offered)
+        if not wait.offers.lacking(group, leaders, -math.inf):
+            planner = self._planner(
+                roster, pods, lambda pod: None if pod.uid in followers else wait.offers.of(group, pod)
+            )
             if plan := planner.plan(self.holds.view(self._cache, roster)):
                 wait.asked_at = None
                 self._launcher.begin(roster, plan)
@@ -321,89 +287,39 @@ class Marshal:
         wait.asked_at = now if wait.asked_at is None else wait.asked_at
         stale = wait.offers.lacking(group, leaders, wait.asked_at)
         if not stale or now - wait.asked_at > _RIGHT_OF_WAY_SECONDS:
-            return None
+            return False
         for pod in stale if is_first else ():
             self.writer.wake(pod)
         wait.tried = None
         return True
 
     def _on_launched(self, roster: Roster, launch: Launch) -> None:
-        wait = self._waits.setdefault(roster.group.key, _Wait())
-        wait.tried, wait.told = None, ""
-        self._attention.add(roster.group.key)
+        key = roster.group.key
+        self._attention.add(key)
         self.results["broken" if launch.failure else "bound"] += 1
         if launch.failure:
-            wait.why, wait.offers = launch.failure, Offers()
+            wait = self._wait(key)
+            wait.why, wait.told, wait.offers = launch.failure, "", Offers()
+            wait.rest(self._clock())
             self._steward.tell(roster, "PlanBroken", f"planning again: {launch.failure}", warning=True)
-            if wait.failures:
-                self._rest(wait)
-            wait.failures = wait.failures or 1
         else:
-            wait.why, wait.failures, wait.futile_evictions = "", 0, 0
+            self._waits[key] = Wait(self._wait(key).offers)
             nodes = len({slot.node for slot in launch.plan})
             self._steward.tell(roster, "Scheduled", f"members bound: {len(launch.plan):,}; nodes: {nodes:,}")
 
-    def _rest(self, wait: _Wait) -> None:
-        wait.not_before = self._clock() + min(2.0 ** min(wait.failures, 10), _LONGEST_REST_SECONDS)
-        wait.failures, wait.tried = wait.failures + 1, None
-
-    def _report(self, roster: Roster, wait: _Wait, find: Callable[[], Sequence[shortfall.Shortfall]]) -> None:
-        began = self._clock()
-        if began < wait.tells_from:
+    def _report(self, roster: Roster, wait: Wait, find: Callable[[], Sequence[Shortfall]]) -> None:
+        """Ever more rarely, and not in the first second, in which its pods are still being created."""
+        now = self._clock()
+        wait.tells_from = now + 1 if wait.tells_from is None else wait.tells_from
+        if not wait.has_come(wait.tells_from, now):
             return
         wait.why = "; ".join(each.message for each in find())
-        wait.tells_from = began + max(
-            _EVENT_SECONDS * 2 ** min(wait.tellings, 6), (self._clock() - began) / _SHARE
-        )
         if wait.why != wait.told:
             wait.told, wait.tellings = wait.why, wait.tellings + 1
             self._steward.tell(roster, "Unschedulable", wait.why, warning=True)
-        else:
-            wait.tells_from = began + (self._clock() - began) / _SHARE
-
-    async def _preempt(self, roster: Roster, pods: Sequence[PodRecord], wait: _Wait) -> bool:
-        """Returns whether room is on its way."""
-        key = roster.group.key
-        if (hold := self.holds.get(key)) and hold.purpose is Purpose.EVICTION:
-            return True
-        is_allowed = self._settings.preempt and pods and self._clock() >= wait.preempts_from
-        if not (is_allowed and self._preemptor.may(roster, pods) and self._is_current(roster)):
-            return False
-        if (found := await self._preemptor.attempt(roster, pods)) is None:
-            wait.preempts_from = self._clock() + 1
-            return False
-        if found.pods:
-            self.results["preempted"] += 1
-            self._steward.tell(roster, "Preempting", f"pods of lower priority evicted: {len(found.pods):,}")
-            if key.source is Source.POD:
-                self.writer.nominate(pods[0], found.plan[0].node)
-        return True
-
-    def _is_starving(self, roster: Roster, wait: _Wait) -> bool:
-        key = roster.group.key
-        if key.source is Source.POD or roster.bound or not roster.waiting or self._clock() < wait.holds_from:
-            return False
-        return age(roster.waiting[0].created) > self._settings.patience_seconds
-
-    def _keep_nodes(self, roster: Roster, pods: Sequence[PodRecord]) -> None:
-        """Closes to later pods the nodes that will soonest hold the group. Only one group at a time does."""
-        key = roster.group.key
-        keepers = [other for other, hold in self.holds.items() if hold.purpose is Purpose.PATIENCE]
-        if key in self.holds or any(self.holds[other].rank < roster.rank for other in keepers):
-            return
-        if not self._is_current(roster):
-            return
-        planner = Planner(self._cache, self._settings.levels, roster.group, pods)
-        view = survey.after_departures(self.holds.view(self._cache, roster))
-        found = victims.find(planner, view, victims.passing(view, key))
-        if found and found.pods:
-            for other in keepers:
-                del self.holds[other]
-            self.holds[key] = hold = Hold.of(Purpose.PATIENCE, roster, found.plan, found.pods, self._clock())
-            message = (
-                f"nodes kept for it: {len(hold.rooms):,}; pods that have yet to end: {len(found.pods):,}"
-            )
-            self._steward.tell(roster, "KeepingNodes", message)
+        wait.tells_from = now + max(
+            2 ** min(wait.tellings, 7) / 2, (self._clock() - now) * 10 * len(self._waits)
+        )
 
 
 def _choices(roster: Roster) -> Iterator[Sequence[PodRecord]]:
@@ -411,11 +327,10 @@ def _choices(roster: Roster) -> Iterator[Sequence[PodRecord]]:
     yield roster.waiting
     if len(roster.waiting) == 1:
         return
-    if oldest := roster.essential():
-        by_size = sorted(roster.waiting, key=lambda pod: kinds.size(pod.demand))
-        if len(oldest) < len(roster.waiting):
-            yield oldest
-            if (smallest := roster.essential(by_size)) != oldest:
-                yield smallest
-    else:
+    if not (oldest := roster.essential()):
         yield from ([pod] for pod in Offers().lacking(roster.group, roster.waiting, 0))
+    elif len(oldest) < len(roster.waiting):
+        yield oldest
+        smallest = roster.essential(sorted(roster.waiting, key=lambda pod: kinds.size(pod.demand)))
+        if smallest != oldest:
+            yield smallest

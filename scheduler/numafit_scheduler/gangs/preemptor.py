@@ -38,6 +38,7 @@ class Preemptor:
         specs = [pod.wish.spec for pod in pods if pod.wish]
         return (
             roster.priority > min(self._cache.priorities, default=roster.priority)
+            and self._is_current(roster)
             and not any(spec.preemption_policy == "Never" or spec.resource_claims for spec in specs)
             and not any(pod.demand.unjudged for pod in pods)
         )
@@ -59,6 +60,7 @@ class Preemptor:
             books = (self._cache.books.get(name) for name in {slot.node for slot in found.plan})
             leaving = [pod for book in books if book for pod in book.pods.values() if pod.terminating]
             self._holds[key] = Hold.of(Purpose.EVICTION, roster, found.plan, (*found.pods, *leaving), clock())
+            self._holds[key].has_evicted = bool(found.units)
             refusals = await asyncio.gather(*(self._writer.evict(pod, dry_run=True) for pod in found.pods))
             if not any(refusals) and self._is_current(roster) and await self._evict(key, found):
                 return found

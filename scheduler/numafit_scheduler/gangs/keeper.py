@@ -1,0 +1,125 @@
+"""Gets room for those who lack it, by preempting or else by keeping nodes."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import shortfall, survey, victims
+from numafit_scheduler.gangs.group import Source
+from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
+from numafit_scheduler.gangs.planner import Planner
+from numafit_scheduler.gangs.preemptor import Preemptor
+from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.steward import Steward
+from numafit_scheduler.gangs.wait import Wait
+from numafit_scheduler.gangs.writer import age
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.settings import Settings
+
+# From the last victim's going to the NRT showing it, and kube-scheduler's longest back-off.
+_ARRIVAL_SECONDS = 20.0
+# After a search that found nothing: the least pause, and the longest, since budgets are not watched.
+_SEARCH_PAUSES = (1.0, 10.0)
+
+
+class Keeper:
+    def __init__(
+        self, settings: Settings, cache: Cache, holds: Holds, preemptor: Preemptor, steward: Steward
+    ) -> None:
+        self.preemptions = 0
+        self._settings, self._cache, self._holds = settings, cache, holds
+        self._preemptor, self._steward = preemptor, steward
+        self._clock = asyncio.get_running_loop().time
+
+    async def make_room(self, roster: Roster, planner: Planner, wait: Wait, futile: set[Hashable]) -> None:
+        """`futile` has the searches that have failed on the cluster as it is, and gains this one's."""
+        hold = self._holds.get(roster.group.key)
+        if hold and hold.purpose is Purpose.EVICTION:
+            return
+        pods = [pod for kind in planner.kinds for pod in kind.members]
+        alike = likeness(roster, planner, self._holds)
+        if not await self._preempt(roster, pods, wait, futile, alike) and not hold:
+            self._keep_nodes(roster, pods, wait, futile, alike)
+
+    async def _preempt(
+        self, roster: Roster, pods: Sequence[PodRecord], wait: Wait, futile: set[Hashable], alike: Hashable
+    ) -> bool:
+        if not (self._settings.preempt and self._preemptor.may(roster, pods)):
+            return False
+        if not wait.has_come(wait.preempts_from, self._clock()):
+            return False
+        search = Purpose.EVICTION, alike
+        if search in futile or (found := await self._preemptor.attempt(roster, pods)) is None:
+            # A pod with volumes may fail for reasons of its own, and so may one that has left meanwhile.
+            if self._preemptor.may(roster, pods) and not any(
+                p.wish and p.wish.spec.has_volume_claims for p in pods
+            ):
+                futile.add(search)
+            now = self._clock()
+            wait.preempts_from = now + _SEARCH_PAUSES[0]
+            wait.has_come(now + _SEARCH_PAUSES[1], now)
+            return False
+        if found.pods:
+            self.preemptions += 1
+            self._steward.tell(roster, "Preempting", f"pods of lower priority evicted: {len(found.pods):,}")
+            self._steward.nominate(roster, found.plan[0].node)
+        return True
+
+    def _keep_nodes(
+        self, roster: Roster, pods: Sequence[PodRecord], wait: Wait, futile: set[Hashable], alike: Hashable
+    ) -> None:
+        """Closes to later pods the nodes that will soonest hold the group. Only one group at a time does."""
+        key, now, holds = roster.group.key, self._clock(), self._holds
+        if key.source is Source.POD or roster.bound or (Purpose.PATIENCE, alike) in futile:
+            return
+        starves_at = now + self._settings.patience_seconds - age(roster.waiting[0].created)
+        keepers = [other for other, hold in holds.items() if hold.purpose is Purpose.PATIENCE]
+        is_first = all(roster.rank < holds[other].rank for other in keepers)
+        if not (wait.has_come(max(starves_at, wait.keeps_from), now) and is_first):
+            return
+        planner = Planner(self._cache, self._settings.levels, roster.group, pods)
+        view = survey.after_departures(holds.view(self._cache, roster))
+        found = victims.find(planner, view, victims.passing(view, key))
+        if not (found and found.pods):
+            futile.add((Purpose.PATIENCE, alike))
+            wait.keeps_from = now + _SEARCH_PAUSES[1]
+            return
+        for other in keepers:
+            del holds[other]
+        holds[key] = hold = Hold.of(Purpose.PATIENCE, roster, found.plan, found.pods, now)
+        message = f"nodes kept for it: {len(hold.rooms):,}; pods that have yet to end: {len(found.pods):,}"
+        self._steward.tell(roster, "KeepingNodes", message)
+
+    def review(self, roster: Roster, hold: Hold, wait: Wait) -> None:
+        """Ends a hold that leads nowhere, and has the next one wait."""
+        now, books, patience = self._clock(), self._cache.books, self._settings.patience_seconds
+        left = {uid: name for uid, name in hold.awaited.items() if name in books and uid in books[name].pods}
+        if len(left) < len(hold.awaited):
+            hold.awaited, hold.since = left, now
+        if hold.purpose is Purpose.PATIENCE and left:
+            # Longer each time: any pod that ends is outwaited, and one that does not costs no node for good.
+            limit = patience * 2 ** min(wait.futile_keeps, 20)
+        else:
+            graces = (books[name].pods[uid].grace_seconds for uid, name in left.items())
+            limit = max(graces, default=0) + _ARRIVAL_SECONDS
+        if now - hold.since <= limit and not shortfall.of_members(roster):
+            return
+        del self._holds[roster.group.key]
+        wait.tried = None
+        if hold.purpose is Purpose.PATIENCE:
+            wait.futile_keeps, wait.keeps_from = wait.futile_keeps + 1, now + patience
+        else:
+            # Victims that bought nothing mean an obstacle that we cannot see, and more would buy no more.
+            wait.futile_evictions += not left and hold.has_evicted
+            wait.preempts_from = now + _ARRIVAL_SECONDS * (2 ** min(wait.futile_evictions, 8) - 1)
+            self._steward.nominate(roster, None)
+
+
+def likeness(roster: Roster, planner: Planner, holds: Holds) -> Hashable:
+    """Equal for groups whose searches are sure to end alike. Hundreds may wait in one shape."""
+    group = roster.group
+    if roster.bound or group.key in holds or not planner.terms.census.is_idle:
+        return group.key, tuple(pod.uid for kind in planner.kinds for pod in kind.members)
+    shapes = [(k.role, k.demand, k.node_rules, k.traits.ports, len(k.members)) for k in planner.kinds]
+    barring = tuple(hold.bars(roster) for hold in holds.values())
+    return group.key.source is Source.POD, group.wishes, group.resources, roster.priority, barring, *shapes

@@ -1,0 +1,297 @@
+"""Gangs behind a real kube-scheduler, with real kubelets: four nodes of 2 zones and 8 GPUs, in two racks."""
+
+import pytest
+
+from numafit_lab import pods
+from numafit_lab.api import NODES
+from numafit_lab.cluster import Cluster, wait_for
+from tests.cluster import gang_checks as gangs
+from tests.cluster.agent_checks import GPU, HCA
+from tests.cluster.gang_checks import MARK, gang, places, remove, running, status, submit, told
+
+ZONE = {GPU: 4}
+HOST = "kubernetes.io/hostname"
+JOBS = "/apis/batch/v1/namespaces/default/jobs"
+DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
+RACKS = {"n0": "a", "n1": "b", "n2": "a", "n3": "b"}
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    with Cluster(nodes=4) as cluster:
+        gangs.label_racks(cluster, *RACKS.values())
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    gangs.reset(shared_cluster)
+    yield shared_cluster
+    assert shared_cluster.companion.metric("kubelet_refusals_total", bound_by="numafit") == 0
+    assert "Traceback" not in shared_cluster.extender.log.read_text()
+
+
+def racks(nodes):
+    return {RACKS[name] for name in nodes}
+
+
+def term(app, key=HOST):
+    return {
+        "requiredDuringSchedulingIgnoredDuringExecution": [
+            {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}
+        ]
+    }
+
+
+def template(annotations, limits):
+    spec = pods.pod("", limits, schedulerName="numafit")["spec"]
+    return {"metadata": {"annotations": annotations, "labels": {"app": "made"}}, "spec": spec}
+
+
+def test_a_group_waits_for_all_its_members_and_its_status_follows_its_life(cluster):
+    names = gangs.members(cluster, "job", 2, ZONE)
+    told(cluster, "job-0", "there is no PodGroup job")
+    gangs.group(cluster, "job", 3)
+    told(cluster, "job", "the group is 1 short of 3")
+    status(cluster, "job", phase="Pending", running=0)
+    assert places(cluster, names) == [None, None]
+
+    names += gangs.members(cluster, "job", 1, ZONE, first=2)
+    nodes = running(cluster, names)
+    assert (len(nodes), len(racks(nodes))) == (2, 1)
+    status(cluster, "job", phase="Running", running=3)
+    wait_for(
+        lambda: not any(MARK in pod["metadata"]["annotations"] for pod in gangs.listed(cluster).values()),
+        "no marks",
+    )
+
+    # One beyond the minimum fills the node that has room.
+    names += gangs.members(cluster, "job", 1, ZONE, first=3)
+    assert running(cluster, names).keys() == nodes.keys()
+    for name, node in zip(names, places(cluster, names), strict=True):
+        cluster.node(node).end_container(name)
+    status(cluster, "job", phase="Finished", running=0, succeeded=4)
+
+
+def test_a_gang_that_fits_by_totals_but_not_by_zones_holds_nothing_and_stalls_nobody(cluster):
+    for name in ("first", "second"):
+        gangs.resident(cluster, name, {GPU: 3}, "n0")
+    # Each zone holds one member, and n0 has room for none.
+    names = gang(cluster, "large", 7, {GPU: 3})
+    said = told(cluster, "large", "1 short of 7")
+    assert "room for 6" in said
+    assert places(cluster, names) == [None] * 7
+    assert cluster.companion.metric("nodes_kept") == 0
+
+    others = [*gang(cluster, "small", 5, ZONE), submit(cluster, "lone", ZONE)]
+    running(cluster, others)
+    remove(cluster, *others, "first")
+    assert sorted(running(cluster, names).values()) == [1, 2, 2, 2]
+
+
+def test_interleaved_gangs_that_each_need_most_of_the_cluster_run_one_after_the_other(cluster):
+    blockers = [gangs.resident(cluster, f"blocker-{n}", ZONE, f"n{n}") for n in range(4)]
+    for name in ("a", "b"):
+        gangs.group(cluster, name, 6)
+    for number in range(6):
+        for name in ("b", "a"):
+            gangs.members(cluster, name, 1, ZONE, first=number)
+    first, second = ([f"{name}-{n}" for n in range(6)] for name in "ab")
+    for name in "ab":
+        told(cluster, name, "room for 4")
+
+    remove(cluster, *blockers)
+    running(cluster, first)
+    told(cluster, "b", "room for 2")
+    assert places(cluster, second) == [None] * 6
+    for name, node in zip(first, places(cluster, first), strict=True):
+        cluster.node(node).end_container(name)
+    running(cluster, second)
+
+
+def test_roles_of_different_shapes_share_a_node_and_each_must_reach_its_minimum(cluster):
+    roles = [
+        {"name": "driver", "selector": "role=driver"},
+        {"name": "executor", "selector": "role=exec", "min": 3},
+    ]
+    gangs.group(cluster, "spark", 3, roles=roles, pack="node", placement="required")
+    executor = {"cpu": 8, "memory": "8Gi", GPU: 2, HCA: 2}
+    names = gangs.members(cluster, "spark", 3, executor, labels={"role": "exec"})
+    told(cluster, "spark", "the role driver is 1 short of 1")
+    names.append(
+        submit(cluster, "driver", {"cpu": 20, "memory": "4Gi"}, of="spark", labels={"role": "driver"})
+    )
+    assert len(running(cluster, names)) == 1
+
+
+def test_required_levels_are_kept_and_preferred_ones_give_way(cluster):
+    strict = gang(cluster, "strict", 5, ZONE, pack="rack", placement="required")
+    assert "room for 4 in one rack" in told(cluster, "strict", "1 short of 5")
+    loose = gang(cluster, "loose", 5, ZONE, pack="rack")
+    assert sorted(running(cluster, loose).values()) == [1, 2, 2]
+    remove(cluster, *strict, *loose)
+    apart = gang(cluster, "apart", 2, {GPU: 1}, spread="rack", placement="required")
+    assert racks(running(cluster, apart)) == {"a", "b"}
+
+
+def test_ports_affinity_and_spread_hold_between_members_that_are_not_bound_yet(cluster):
+    container = pods.container("app", {GPU: 1}) | {"ports": [{"containerPort": 22, "hostPort": 2222}]}
+    assert len(running(cluster, gang(cluster, "ports", 3, None, pod_spec={"containers": [container]}))) == 3
+
+    shy = {"labels": {"app": "shy"}, "affinity": {"podAntiAffinity": term("shy")}}
+    crowd = gang(cluster, "crowd", 5, {"cpu": 1}, pod_spec=shy)
+    assert "anti-affinity" in told(cluster, "crowd", "1 short of 5")
+    assert places(cluster, crowd) == [None] * 5
+
+    gangs.group(cluster, "pair", 3, spread="node")
+    near = gangs.members(cluster, "pair", 2, {GPU: 1}, affinity={"podAffinity": term("head")})
+    head = submit(cluster, "head", {"cpu": 1}, of="pair", labels={"app": "head"})
+    assert len(running(cluster, [head, *near])) == 1
+
+    rule = {
+        "maxSkew": 1,
+        "topologyKey": HOST,
+        "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": {"matchLabels": {"app": "even"}},
+    }
+    even = {"labels": {"app": "even"}, "topologySpreadConstraints": [rule]}
+    assert sorted(running(cluster, gang(cluster, "even", 6, {"cpu": 1}, pod_spec=even)).values()) == [
+        1,
+        1,
+        2,
+        2,
+    ]
+
+
+def test_members_go_only_where_kube_scheduler_can_give_them_their_volume(cluster):
+    where = {"matchExpressions": [{"key": HOST, "operator": "In", "values": ["n3"]}]}
+    common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    volume = {
+        "capacity": {"storage": "1Gi"},
+        "hostPath": {"path": "/tmp"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [where]}},
+    }
+    cluster.api.create("/api/v1/persistentvolumes", {"metadata": {"name": "data"}, "spec": common | volume})
+    claim = common | {"volumeName": "data", "resources": {"requests": {"storage": "1Gi"}}}
+    metadata = {"name": "data", "annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+    cluster.api.create(
+        "/api/v1/namespaces/default/persistentvolumeclaims", {"metadata": metadata, "spec": claim}
+    )
+    spec = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+
+    three = gang(cluster, "three", 3, ZONE, pod_spec=spec)
+    told(cluster, "three", "not on the nodes that kube-scheduler offers")
+    two = gang(cluster, "two", 2, ZONE, pod_spec=spec)
+    wait_for(lambda: places(cluster, two) == ["n3", "n3"], "both on the volume's node")
+    assert places(cluster, three) == [None] * 3
+
+
+def test_a_gang_can_ask_for_the_same_rails(cluster):
+    pair = {GPU: 1, HCA: 1}
+    for node in ("n0", "n2"):
+        gangs.resident(cluster, f"on-{node}", pair, node)
+    three = gang(cluster, "three", 3, pair, same_rails="true")
+    assert "rails" in told(cluster, "three", "1 short of 3")
+    remove(cluster, *three)
+    names = gang(cluster, "two", 2, pair, same_rails="true")
+    running(cluster, names)
+    granted = [
+        cluster.node(node).containers(name)[-1]
+        for name, node in zip(names, places(cluster, names), strict=True)
+    ]
+    assert granted[0]["env"]["NCCL_IB_HCA"] == granted[1]["env"]["NCCL_IB_HCA"]
+
+
+def test_a_job_and_a_deployment_form_gangs_from_their_templates(cluster):
+    spec = {"parallelism": 9, "completions": 9, "template": template({"numafit.io/gang-size": "9"}, ZONE)}
+    cluster.api.create(JOBS, {"metadata": {"name": "train"}, "spec": spec})
+    told(cluster, "train", "room for 8")
+    cluster.api.delete(f"{JOBS}/train?propagationPolicy=Background")
+    gangs.reset(cluster)
+
+    made = template(
+        {"numafit.io/gang-size": "3", "numafit.io/pack": "rack", "numafit.io/placement": "required"}, ZONE
+    )
+    made["spec"]["restartPolicy"] = "Always"
+    spec = {"replicas": 3, "selector": {"matchLabels": {"app": "made"}}, "template": made}
+    cluster.api.create(DEPLOYMENTS, {"metadata": {"name": "serve"}, "spec": spec})
+
+    def rolled_out(generation):
+        found = cluster.api.get(f"{DEPLOYMENTS}/serve")["status"]
+        counts = [found[key] for key in ("replicas", "updatedReplicas", "availableReplicas")]
+        return found["observedGeneration"] == generation and counts == [3] * 3
+
+    wait_for(lambda: rolled_out(1), "the gang to run")
+    before = racks(running(cluster, list(gangs.listed(cluster))))
+    # A rollout brings one new pod at a time, which joins the others.
+    cluster.api.patch(
+        f"{DEPLOYMENTS}/serve", {"spec": {"template": {"metadata": {"labels": {"new": "yes"}}}}}
+    )
+    wait_for(lambda: rolled_out(2), "the rollout")
+    assert racks(pod["spec"]["nodeName"] for pod in gangs.listed(cluster).values()) == before
+    assert len(before) == 1
+    cluster.api.delete(f"{DEPLOYMENTS}/serve")
+    wait_for(lambda: not gangs.listed(cluster), "its pods to go")
+
+
+def test_a_gang_is_completed_after_a_restart_in_its_middle_and_another_schedulers_pod(cluster):
+    with gangs.unbindable(cluster, "job-3"):
+        names = gang(cluster, "job", 4, ZONE)
+        running(cluster, names[:3])
+        status(cluster, "job", phase="Scheduling", running=3)
+        cluster.extender.kill()
+    ((half_full, _),) = (each for each in running(cluster, names[:3]).items() if each[1] == 1)
+    submit(cluster, "intruder", ZONE, schedulerName="default-scheduler", nodeSelector={HOST: half_full})
+    running(cluster, ["intruder"])
+    cluster.extender.start()
+    assert len(running(cluster, names)) == 3
+    status(cluster, "job", phase="Running", running=4)
+
+
+def test_a_broken_plan_is_rolled_back_at_the_timeout_also_after_a_restart(cluster):
+    with gangs.unbindable(cluster, "job-2"):
+        names = gang(cluster, "job", 3, ZONE, spec={"scheduleTimeoutSeconds": 600})
+        running(cluster, names[:2])
+        cluster.extender.kill()
+        cluster.api.patch(f"{gangs.GROUPS}/job", {"spec": {"scheduleTimeoutSeconds": 1}})
+        cluster.extender.start()
+        told(cluster, "job", "RolledBack")
+        wait_for(lambda: list(gangs.listed(cluster)) == ["job-2"], "the bound members to go")
+    status(cluster, "job", phase="Pending", running=0)
+
+
+def test_a_gang_that_has_run_is_never_rolled_back_and_a_replacement_joins_it(cluster):
+    names = gang(
+        cluster, "job", 3, ZONE, spec={"scheduleTimeoutSeconds": 1}, pack="rack", placement="required"
+    )
+    home = racks(running(cluster, names))
+    status(cluster, "job", phase="Running")
+    cordon = [name for name in RACKS if RACKS[name] in home]
+    for name in cordon:
+        cluster.api.patch(f"{NODES}/{name}", {"spec": {"unschedulable": True}})
+    try:
+        cluster.node(places(cluster, names)[2]).end_container(names.pop(), code=1)
+        names += gangs.members(cluster, "job", 1, ZONE, first=3)
+        status(cluster, "job", phase="Unknown", running=2, failed=1)
+        told(cluster, "job", "room for 2")
+        # This one's rollback shows that the other's timeout has passed too.
+        with gangs.unbindable(cluster, "clock-1"):
+            gang(cluster, "clock", 2, {"cpu": 1}, spec={"scheduleTimeoutSeconds": 1})
+            told(cluster, "clock", "RolledBack")
+    finally:
+        for name in cordon:
+            cluster.api.patch(f"{NODES}/{name}", {"spec": {"unschedulable": False}})
+    assert racks(running(cluster, names)) == home
+
+
+def test_min_resources_and_a_bad_annotation_keep_a_group_waiting_with_their_reasons(cluster):
+    gang(cluster, "greedy", 1, {GPU: 1}, spec={"minResources": {GPU: "33"}})
+    told(cluster, "greedy", "minResources wants 33")
+    gang(cluster, "typo", 1, {GPU: 1}, pack="rack", placement="requird")
+    told(cluster, "typo", "expected preferred or required")
+    assert places(cluster, ["greedy-0", "typo-0"]) == [None, None]
+    cluster.api.patch(f"{gangs.GROUPS}/greedy", {"spec": {"minResources": {GPU: "32"}}})
+    cluster.api.patch(
+        f"{gangs.GROUPS}/typo", {"metadata": {"annotations": {"numafit.io/placement": "required"}}}
+    )
+    running(cluster, ["greedy-0", "typo-0"])
