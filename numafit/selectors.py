@@ -12,10 +12,12 @@ Selector = tuple[Requirement, ...]
 
 NOTHING: Selector = (Requirement("", "In", ()),)
 
-_KEY = r"(?P<key>[A-Za-z0-9][-\w./]*)"
+_KEY = r"(?P<key>[A-Za-z0-9][-\w./]*+)"
+# Possessive throughout, or a long run of blanks would take quadratic time.
 _CLAUSE = re.compile(
-    rf"\s*(?P<absent>!)?\s*{_KEY}"
-    r"(\s*(?P<sign>==|=|!=)\s*(?P<value>[-\w.]*)|\s+(?P<word>in|notin)\s*\((?P<values>[-\w.,\s]*)\))?\s*(,|\Z)",
+    rf"\s*+(?P<absent>!)?\s*+{_KEY}"
+    r"(\s*+(?P<sign>==|=|!=)\s*+(?P<value>[-\w.]*+)|\s++(?P<word>in|notin)\s*+\((?P<values>[-\w.,\s]*+)\))?"
+    r"\s*+(,(?!\Z)|\Z)",
     re.ASCII,
 )
 
@@ -29,7 +31,7 @@ def of(selector: LabelSelector | None) -> Selector:
 
 def parse(text: str) -> Selector:
     """As for `kubectl get -l`. Raises ValueError."""
-    rules, position = [], 0
+    rules, position, text = [], 0, text.strip()
     while position < len(text):
         match = _CLAUSE.match(text, position)
         if match is None or (match["absent"] and (match["sign"] or match["word"])):

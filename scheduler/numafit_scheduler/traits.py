@@ -124,7 +124,9 @@ def spreads(pod: Traits, spec: PodSpec) -> tuple[Spread, ...]:
     for each in spec.topology_spread_constraints or ():
         if each.when_unsatisfiable == "DoNotSchedule":
             own = (Requirement(k, "In", (v,)) for k, v in pod.labels if k in (each.match_label_keys or ()))
-            term = Term(each.topology_key, (*selectors.of(each.label_selector), *own), (pod.namespace,))
+            # Here alone, kube-scheduler takes an empty selector to count no pod.
+            selector = (*selectors.of(each.label_selector), *own) or selectors.NOTHING
+            term = Term(each.topology_key, selector, (pod.namespace,))
             found.append(Spread(term, each.max_skew, each.min_domains or 1))
     return tuple(found)
 

@@ -1,17 +1,16 @@
 """A plan in the making. Every rule that a member's place must meet is checked here, and only here."""
 
-import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Sequence, Set
 
 from msgspec import Struct
 
 from numafit import eligibility
-from numafit.admission import Admitted, Verdict, outcomes
+from numafit.admission import Admitted
 from numafit.demand import Demand
 from numafit.podspec import Port
 from numafit_scheduler import traits
-from numafit_scheduler.gangs import spots
+from numafit_scheduler.gangs import spots, survey
 from numafit_scheduler.gangs.group import NUMA, SWITCH, Wishes
 from numafit_scheduler.gangs.hierarchy import Hierarchy
 from numafit_scheduler.gangs.kinds import Kind
@@ -20,17 +19,17 @@ from numafit_scheduler.gangs.spots import Spot
 from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.index import Likeness, strictly
 
-# Past this many ways in which a kubelet may serve a member, nothing more is promised on that node.
-_MOST_OUTCOMES = 32
 _UNSURE = "what it gets there depends on the kubelet's random choices"
 _PARTS = {NUMA: "NUMA zone", SWITCH: "PCIe switch"}
 
-Rails = frozenset[str]
+Rails = tuple[str, ...]
 
 
 class Slot(Struct, frozen=True):
     kind: Kind
     node: str
+    rails: Rails = ()
+    """Known only for a group that wants the same."""
 
 
 class Peer(Struct, frozen=True):
@@ -55,34 +54,31 @@ class Terms(Struct, frozen=True):
 class _Bench:
     """One node, with the members that it has been given."""
 
-    def __init__(self, view: Survey, name: str) -> None:
-        self.requested = Counter(view.requested(name))
+    def __init__(self, view: Survey, name: str, *, by_locality: bool) -> None:
+        self.requested = dict(view.requested(name))
         self.ports: list[Port] = []
-        self._view = view
-        self._states: Sequence[Likeness] = view.states(name)
+        self._view, self._name, self._by_locality = view, name, by_locality
+        self._states: Sequence[Likeness] | None = None
         self._unapplied: Demand | None = None
 
     def states(self) -> Sequence[Likeness]:
-        """Worked out only when another member comes. Empty if they are too many to follow."""
-        if self._unapplied:
-            results = self.results(self._unapplied, by_locality=True, states=self._states)
-            self._states = list(dict.fromkeys(self._view.cache.index.likeness(r.next_state) for r in results))
+        """Worked out only when another member comes. Empty if they cannot be followed."""
+        if self._states is None:
+            self._states = self._view.states(self._name)
+        if demand := self._unapplied:
+            index = self._view.cache.index
+            self._states = survey.following(index, self._states, demand, by_locality=self._by_locality)
             self._unapplied = None
         return self._states
 
-    def results(self, demand: Demand, *, by_locality: bool, states: Iterable[Likeness]) -> list[Admitted]:
-        found: list[Verdict] = []
-        for likeness in states:
-            verdict = self._view.cache.index.admit(likeness, demand)
-            varies = isinstance(verdict, Admitted) and verdict.varies
-            each = outcomes(likeness.state, demand, by_locality=by_locality) if varies else [verdict]
-            found += itertools.islice(each, _MOST_OUTCOMES + 1)
-            if len(found) > _MOST_OUTCOMES:
-                return []
-        return [result for result in found if isinstance(result, Admitted)]
+    def results(self, demand: Demand) -> list[Admitted]:
+        index = self._view.cache.index
+        found = survey.verdicts(index, self.states(), demand, by_locality=self._by_locality)
+        return [each for each in found if isinstance(each, Admitted)]
 
     def take(self, kind: Kind) -> None:
-        self.requested.update(dict((*kind.demand.requests, (eligibility.PODS, 1))))
+        for resource, amount in (*kind.demand.requests, (eligibility.PODS, 1)):
+            self.requested[resource] = self.requested.get(resource, 0) + amount
         self.ports += kind.traits.ports
         if kind.demand.may_need_alignment:
             self._unapplied = kind.demand
@@ -105,6 +101,7 @@ class Draft:
         self._parts: dict[tuple[str, str], frozenset[int]] = {}
         self._home: Hashable = None
         self._minds_parts = wishes.required and wishes.level in _PARTS
+        self._minds_devices = wishes.same_rails or (wishes.required and wishes.level == SWITCH)
         for peer in terms.peers:
             self._settle(peer.role, peer.node, peer.spot)
 
@@ -112,7 +109,8 @@ class Draft:
         """Gives a member of that kind this node, or says why not."""
         if objection := self._objection(kind, name):
             return objection
-        bench = self._benches.get(name) or self._benches.setdefault(name, _Bench(self._view, name))
+        if (bench := self._benches.get(name)) is None:
+            bench = self._benches[name] = _Bench(self._view, name, by_locality=not self._minds_devices)
         node = self._view.cache.facts[name]
         if lack := eligibility.eligible(kind.spec, kind.demand, node, bench.requested):
             return lack.problem
@@ -126,10 +124,11 @@ class Draft:
                 return objection
         bench.take(kind)
         self._neighbours.add(kind.traits, node)
-        if spot.rails and not self._rails:
-            self.first_rails = spot.rails
+        rails = spot.rails if self._wishes.same_rails else ()
+        if rails and not self._rails:
+            self.first_rails = rails
         self._settle(kind.role, name, spot)
-        self.slots.append(Slot(kind, name))
+        self.slots.append(Slot(kind, name, rails))
         return None
 
     def _objection(self, kind: Kind, name: str) -> str | None:
@@ -173,9 +172,7 @@ class Draft:
         if not kind.demand.may_need_alignment:
             return Spot()
         wishes = self._wishes
-        coarse = not wishes.same_rails and wishes.level == NUMA
-        results = bench.results(kind.demand, by_locality=coarse, states=bench.states())
-        found = [spots.of(result.next_state, result.holding) for result in results]
+        found = [spots.of(result.next_state, result.holding) for result in bench.results(kind.demand)]
         seen = {(wishes.same_rails and s.rails, self._minds_parts and s.at(wishes.level)) for s in found}
         return found[0] if len(seen) == 1 else None
 
@@ -185,10 +182,12 @@ class Draft:
         if not spot.rails:
             needs_rails = any(amount and name in self._terms.railed for name, amount in kind.demand.requests)
             return "the node publishes no rails" if needs_rails else None
-        others = self._rails.get(len(spot.rails))
-        if others not in (None, spot.rails) or (not self._rails and spot.rails in self._spent):
-            wanted = f", and the others {', '.join(sorted(others))}" if others else ""
-            return f"it would get the rails {', '.join(sorted(spot.rails))}{wanted}"
+        if not all(spot.rails):
+            return "it would get an HCA that is on no rail"
+        others = next((each for each in self._rails.values() if not _nested(each, spot.rails)), None)
+        if others or (not self._rails and spot.rails in self._spent):
+            wanted = f", and the others {', '.join(others)}" if others else ""
+            return f"it would get the rails {', '.join(spot.rails)}{wanted}"
         return None
 
     def _misplaced(self, kind: Kind, name: str, spot: Spot) -> str | None:
@@ -213,3 +212,11 @@ class Draft:
         if self._minds_parts:
             key = role if wishes.spread else "", name
             self._parts[key] = self._parts.get(key, frozenset()) | spot.at(wishes.level)
+
+
+def _nested(first: Rails, second: Rails) -> bool:
+    """A member with fewer HCAs must be on some of the others' rails."""
+    if len(first) == len(second):
+        return first == second
+    fewer, more = sorted((first, second), key=len)
+    return set(fewer) <= set(more)

@@ -14,12 +14,13 @@ _IN_A_NODE = (NODE, NUMA, SWITCH)
 
 
 class Hierarchy:
-    """A wished level that is not configured is taken for one more label, just above the nodes."""
+    """A wished level that is not configured may cut across the others, so it is put above them all."""
 
     def __init__(self, facts: Mapping[str, NodeFacts], configured: Sequence[str], wished: str = NODE) -> None:
         self._facts = facts
-        self.levels = (*configured, wished) if self.label(wished, configured) is None else tuple(configured)
+        self.levels = (wished, *configured) if self.label(wished, configured) is None else tuple(configured)
         self._paths: dict[str, Path] = {}
+        self._depths: dict[str, int] = dict.fromkeys(_IN_A_NODE, len(self.levels) + 1)
 
     @staticmethod
     def label(level: str, levels: Sequence[str]) -> str | None:
@@ -30,9 +31,9 @@ class Hierarchy:
 
     def depth(self, level: str) -> int:
         """How much of a path names a domain of that level."""
-        if level in _IN_A_NODE:
-            return len(self.levels) + 1
-        return self.levels.index(self.label(level, self.levels) or level) + 1
+        if level not in self._depths:
+            self._depths[level] = self.levels.index(self.label(level, self.levels) or level) + 1
+        return self._depths[level]
 
     def path(self, name: str) -> Path:
         if (path := self._paths.get(name)) is None:

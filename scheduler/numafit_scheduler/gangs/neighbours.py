@@ -1,5 +1,6 @@
 """kube-scheduler's rules between pods, for members that it cannot see because they are not bound yet."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -24,11 +25,13 @@ class Census:
         self.kinds = kinds
         terms = {term for kind in kinds for term in kind.terms}
         everyone = (pod for book in cache.books.values() for pod in book.pods.values()) if terms else ()
-        found = {pod.uid: pod for pod in everyone if any(term.covers(pod.traits) for term in terms)}
+        # Replicas share their traits.
+        is_met = functools.cache(lambda traits: any(term.covers(traits) for term in terms))
+        found = {pod.uid: pod for pod in everyone if is_met(pod.traits)}
         for uid, pod in cache.repellers.items():
             if any(term.covers(kind.traits) for term in pod.traits.repels for kind in kinds):
                 found[uid] = pod
-        self.pods: list[PodRecord] = [pod for pod in found.values() if pod.node in self.facts]
+        self.pods: dict[str, PodRecord] = {uid: pod for uid, pod in found.items() if pod.node in self.facts}
         self.is_idle = not (terms or found)
         self.spread_over = {kind: self._spread_over(kind) for kind in kinds if kind.spreads}
 
@@ -54,7 +57,7 @@ class Neighbours:
         for kind, nodes in census.spread_over.items():
             for each in kind.spreads:
                 self._counts[kind, each] = Counter({n.labels[each.term.key]: 0 for n in nodes.values()})
-        for pod in census.pods:
+        for pod in census.pods.values():
             if pod.node and pod.uid not in absent.get(pod.node, ()):
                 self.add(pod.traits, census.facts[pod.node], spreads=not pod.terminating)
 
@@ -71,6 +74,9 @@ class Neighbours:
                     self._counts[kind, each][node.labels[each.term.key]] += 1
 
     def objection(self, kind: Kind, node: NodeFacts) -> str | None:
+        """None too for a kind that the census was not taken for."""
+        if kind not in self._barred:
+            return None
         for key, values in self._barred[kind].items():
             if node.labels.get(key) in values:
                 return f"pod anti-affinity rules out its {key}"

@@ -1,7 +1,8 @@
 """Finds a place for each member of a group, or for none.
 
 Plain counts give each node a ceiling, and those rank the domains. The model of the kubelet then runs only
-on the nodes that are tried. For members that are all alike the search is complete; else it is a heuristic.
+on the nodes that are tried. For members that are all alike the search is complete, unless two rules keep them
+apart by labels that cut across each other. Else it is a heuristic.
 """
 
 import heapq
@@ -23,12 +24,22 @@ from numafit_scheduler.gangs.kinds import Kind, Offers
 from numafit_scheduler.gangs.neighbours import Census
 from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.traits import Term
 
-# How many domains of one level are tried before a wider level is. The widest allowed has no limit.
+# So many of a level's smallest domains are tried, and of its largest, before a wider level is. The widest
+# allowed has no limit.
 _TRIES = 16
 
 Plan = tuple[Slot, ...]
 Rooms = Mapping[Kind, Mapping[str, int]]
+
+
+class Tolls(Struct, frozen=True):
+    """What it costs to use nodes on which pods are taken to have gone."""
+
+    of_node: Mapping[str, int] = {}
+    free: Rooms = {}
+    """The room that there is with those pods in place, which costs nothing."""
 
 
 class _Search(Struct, frozen=True):
@@ -36,7 +47,7 @@ class _Search(Struct, frozen=True):
     rooms: Rooms
     counts: Mapping[Kind, int]
     fixed: Plan
-    tolls: Mapping[str, int] | None
+    tolls: Tolls | None
 
 
 class Planner:
@@ -51,7 +62,7 @@ class Planner:
         bound: Sequence[PodRecord] = (),
         offers: Offers = lambda pod: None,
     ) -> None:
-        self.group, self.bound = group, bound
+        self.group, self.bound, self._configured = group, bound, levels
         self.wishes = wishes = group.wishes
         repelling = {term for pod in cache.repellers.values() for term in pod.traits.repels}
         self.kinds = _in_order(sorting.of(group, pods, repelling, offers))
@@ -65,11 +76,12 @@ class Planner:
         railed = {resource.name for resources in states for resource in resources if resource.rails}
         self.terms = Terms(wishes, self.hierarchy, Census(cache, self.kinds), peers, railed)
         self._size = len(pods)
+        self._lone_terms = replace(self.terms, census=Census(cache, ()))
         self._excluded: dict[bytes, dict[str, bool]] = {}
 
-    def plan(self, view: Survey, fixed: Plan = (), tolls: Mapping[str, int] | None = None) -> Plan | None:
+    def plan(self, view: Survey, fixed: Plan = (), tolls: Tolls | None = None) -> Plan | None:
         """`fixed` are slots that must stay. With `tolls`, cheap nodes come before any preferred placement."""
-        if self.lack(view):
+        if not self.kinds or self.lack(view):
             return None
         search = self._search(view, fixed, tolls)
         widest = self._widest()
@@ -77,8 +89,10 @@ class Planner:
             widest if self.wishes.spread or tolls is not None else self.hierarchy.depth(self.wishes.level)
         )
         for depth in range(narrowest, widest - 1, -1):
-            domains = (names for names, holds in self._domains(search, depth) if holds)
-            tried = domains if depth == widest else itertools.islice(domains, _TRIES)
+            tried = self._domains(search, depth)
+            if depth != widest:
+                # The smallest are the likeliest to turn out too small.
+                del tried[_TRIES:-_TRIES]
             drafts = (self._fill(search, names) for names in tried)
             whole = (tuple(draft.slots) for draft in drafts if len(draft.slots) == self._size)
             if (first := next(whole, None)) is not None:
@@ -91,18 +105,25 @@ class Planner:
         draft = Draft(view, self.terms)
         return not any(draft.place(slot.kind, slot.node) for slot in slots)
 
+    def stands(self, view: Survey, slots: Sequence[Slot]) -> bool:
+        """Whether a plan holds after a change to the nodes of these slots, and to no pod of the census."""
+        draft = Draft(view, self._lone_terms)
+        return not any(draft.place(slot.kind, slot.node) or draft.slots[-1] != slot for slot in slots)
+
     def nearest(self, view: Survey) -> tuple[Draft, Sequence[str]]:
         """For a group that has no plan: as much of one as there is, and the nodes that it was made on."""
         search = self._search(view, (), None)
-        domains = itertools.islice(self._domains(search, self._widest()), _TRIES)
-        drafts = [(self._fill(search, names), names) for names, _ in domains]
+        domains = self._domains(search, self._widest(), whole=False)[:_TRIES]
+        drafts = [(self._fill(search, names), names) for names in domains]
         return max(drafts, key=lambda pair: len(pair[0].slots), default=(Draft(view, self.terms), []))
 
     def lack(self, view: Survey) -> str | None:
         """What keeps the whole group waiting, wherever its members would fit."""
         wishes = self.wishes
-        is_label = self.hierarchy.label(wishes.level, ()) is None
-        if is_label and not any(self.hierarchy.domain(name, wishes.level) for name in view.cache.facts):
+        # A preference for a label that is neither configured nor on any node is most likely a slip.
+        known = () if wishes.required else self._configured
+        is_doubted = self.hierarchy.label(wishes.level, known) is None
+        if is_doubted and not any(self.hierarchy.domain(name, wishes.level) for name in view.cache.facts):
             return f"no node has the label {self.hierarchy.levels[self.hierarchy.depth(wishes.level) - 1]}"
         wanted = {name for kind in self.kinds for name, amount in kind.demand.requests if amount}
         if wishes.same_rails and not self.bound and wanted.isdisjoint(self.terms.railed):
@@ -124,7 +145,11 @@ class Planner:
                 found[key] = {name: n for name, n in ceilings.items() if not self.excludes(view, kind, name)}
             offered = kind.offered
             room = {name: n for name, n in found[key].items() if offered is None or name in offered}
-            rooms[kind] = dict.fromkeys(room, 1) if kind.is_solitary else room
+            if kind.traits.ports:
+                room = dict.fromkeys(room, 1)
+            for label in kind.shuns:
+                room.update({name: 1 for name in room if label in view.cache.facts[name].labels})
+            rooms[kind] = room
         return rooms
 
     def excludes(self, view: Survey, kind: Kind, name: str) -> bool:
@@ -140,7 +165,7 @@ class Planner:
         wishes = self.wishes
         return self.hierarchy.depth(wishes.level) if wishes.required and not wishes.spread else 0
 
-    def _search(self, view: Survey, fixed: Plan, tolls: Mapping[str, int] | None) -> _Search:
+    def _search(self, view: Survey, fixed: Plan, tolls: Tolls | None) -> _Search:
         taken = Counter(slot.kind for slot in fixed)
         counts = {kind: len(kind.members) - taken[kind] for kind in self.kinds}
         return _Search(view, self.rooms(view), counts, fixed, tolls)
@@ -149,34 +174,45 @@ class Planner:
         """Of these slots, and of the members that are bound."""
         return [*(peer.node for peer in self.terms.peers), *(slot.node for slot in slots)]
 
-    def _domains(self, search: _Search, depth: int) -> Iterator[tuple[list[str], bool]]:
-        """Each domain's nodes, and whether its ceilings hold the group. The smallest that do come first."""
-        hierarchy, rooms, facts = self.hierarchy, search.rooms, search.view.cache.facts
+    def _domains(self, search: _Search, depth: int, *, whole: bool = True) -> list[list[str]]:
+        """The nodes of each domain, the smallest first. With `whole`, of those whose ceilings hold all."""
+        hierarchy, rooms = self.hierarchy, search.rooms
         usable = list(dict.fromkeys(name for room in rooms.values() for name in room))
+        if whole and depth > len(hierarchy.levels):
+            for kind, n in search.counts.items():
+                usable = [name for name in usable if rooms[kind].get(name, 0) >= n]
         parts = hierarchy.split(usable, depth)
         if depth and (near := hierarchy.split(self._nodes(search.fixed), depth)):
             # Members that are apart already have no domain here, unless they must have one.
             homes = list(near)[:1] if len(near) == 1 or depth == self._widest() else []
             parts = {home: parts[home] for home in homes if home in parts}
         candidates = [names for path, names in parts.items() if not path or path[-1]]
-        # Members that seek each other must all be in one value of that label, which may cut across the tree.
-        if keys := sorted({t.key for kind in self.kinds for t in kind.attracts if t.covers(kind.traits)}):
-            cells: dict[Hashable, list[str]] = {}
-            for number, names in enumerate(candidates):
-                for name in names:
-                    cells.setdefault((number, *map(facts[name].labels.get, keys)), []).append(name)
-            candidates = [*cells.values(), *(candidates if len(self.kinds) > 1 else ())]
+        # Members that seek each other must be in one value of that label, which may cut across the tree.
+        sought = {t.key for kind in self.kinds for t in kind.attracts if self._covers_a_member(t)}
+        cells: dict[Hashable, list[str]] = {}
+        for number, names in enumerate(candidates if sought else ()):
+            for name in names:
+                labels = search.view.cache.facts[name].labels
+                cells.setdefault((number, *map(labels.get, sought)), []).append(name)
+        # A spread wants as many nodes as it can have.
+        ranked = []
+        for each in [candidates, cells.values()] if self.wishes.spread else [[*candidates, *cells.values()]]:
+            ranked += sorted((self._rank(search, names), names) for names in each)
+        return [names for (missing, *_), names in ranked if not (whole and missing)]
 
-        def rank(names: list[str]) -> tuple[int, float, int, int, str]:
-            sums = [
-                (sum([rooms[kind].get(name, 0) for name in names]), n) for kind, n in search.counts.items()
-            ]
-            missing = sum([wanted - room for room, wanted in sums if room < wanted])
-            toll = sum(search.tolls.get(name, 0) for name in names) / len(names) if search.tolls else 0
-            return missing, toll, sums[0][0], len(names[0]), names[0]
+    def _covers_a_member(self, term: Term) -> bool:
+        return any(term.covers(kind.traits) for kind in self.kinds)
 
-        for (missing, *_), names in sorted((rank(names), names) for names in candidates):
-            yield names, not missing
+    def _rank(self, search: _Search, names: Sequence[str]) -> tuple[int, float, int, int, str]:
+        def short(room: Mapping[str, int], wanted: int) -> int:
+            return max(wanted - sum([room.get(name, 0) for name in names]), 0)
+
+        missing = sum([short(search.rooms[kind], n) for kind, n in search.counts.items()])
+        size, toll = sum([search.rooms[self.kinds[0]].get(name, 0) for name in names]), 0.0
+        if tolls := search.tolls:
+            unhoused = sum([short(tolls.free.get(kind, {}), n) for kind, n in search.counts.items()])
+            toll = unhoused * sum([tolls.of_node.get(name, 0) for name in names]) / (size or 1)
+        return missing, toll, size, len(names[0]), names[0]
 
     def _fill(self, search: _Search, names: Sequence[str]) -> Draft:
         """The fullest draft on these nodes."""
@@ -203,6 +239,10 @@ class Planner:
 
     def _place_all(self, draft: Draft, search: _Search, kind: Kind, room: dict[str, int]) -> None:
         goal = len(draft.slots) + search.counts[kind]
+        for name, count in search.tolls.free.get(kind, {}).items() if search.tolls else ():
+            limit = min(goal, len(draft.slots) + count) if name in room else 0
+            while len(draft.slots) < limit and not draft.place(kind, name):
+                pass
         while room and len(draft.slots) < goal:
             before = len(draft.slots)
             if self.wishes.spread and search.tolls is None:
@@ -220,7 +260,12 @@ class Planner:
     def _order(self, draft: Draft, search: _Search, room: Mapping[str, int], goal: int) -> Iterable[str]:
         if (tolls := search.tolls) is not None:
             wanted, path = goal - len(draft.slots), self.hierarchy.path
-            return sorted(room, key=lambda name: (tolls.get(name, 0) / min(room[name], wanted), path(name)))
+            given = Counter(slot.node for slot in draft.slots)
+
+            def toll(name: str) -> float:
+                return tolls.of_node.get(name, 0) / max(min(room[name] - given[name], wanted), 1)
+
+            return sorted(room, key=lambda name: (toll(name), path(name)))
         near = self._nodes(draft.slots)
         return self.hierarchy.tightly(room, lambda: goal - len(draft.slots), near)
 

@@ -13,7 +13,8 @@ class Spot(Struct, frozen=True):
     zones: frozenset[int] = frozenset()
     switches: frozenset[int] = frozenset()
     """Trees of PCIe switches, each below one root port."""
-    rails: frozenset[str] = frozenset()
+    rails: tuple[str, ...] = ()
+    """One for each of its HCAs, sorted. Empty for an HCA that is on none."""
 
     def at(self, level: str) -> frozenset[int]:
         return self.zones if level == NUMA else self.switches
@@ -22,16 +23,16 @@ class Spot(Struct, frozen=True):
 def of(state: NodeState, holding: Holding) -> Spot:
     zones = {zone for block in holding.memory for zone in block.numa}
     zones.update(core.numa for core in state.cpus.cores if not holding.cpus.isdisjoint(core.cpus))
-    held = {(resource, device) for resource, device, _ in holding.devices}
+    held = {(resource, device): slots for resource, device, slots in holding.devices}
     switches: set[int] = set()
-    rails: set[str] = set()
+    rails: list[str] = []
     for resource in state.resources:
         for position, device in enumerate(resource.devices):
-            if (resource.name, device.name) in held:
+            if slots := held.get((resource.name, device.name)):
                 zones.update(device.numa)
                 switches.update([resource.wiring.places[position][1]] if resource.wiring else ())
-                rails.update(resource.rails[position : position + 1])
-    return Spot(frozenset(zones), frozenset(switches), frozenset(rails))
+                rails += resource.rails[position : position + 1] * slots
+    return Spot(frozenset(zones), frozenset(switches), tuple(sorted(rails)))
 
 
 def of_bound(cache: Cache, pod: PodRecord) -> Spot:

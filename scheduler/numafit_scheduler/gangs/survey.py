@@ -1,5 +1,6 @@
 """The cluster as a planner sees it: the cache, less pods that would go, and with some that are to come."""
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from functools import lru_cache
 
@@ -7,18 +8,21 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from numafit import eligibility
+from numafit.admission import Admitted, Verdict, outcomes
 from numafit.demand import Demand
 from numafit_scheduler import order, room
 from numafit_scheduler.cache import Cache
-from numafit_scheduler.index import Likeness
+from numafit_scheduler.index import Index, Likeness
 from numafit_scheduler.objects import PodRecord
 
 _MANY = 1 << 30
+# Past this many ways in which a kubelet may serve a pod, nothing more is promised on that node.
+_MOST_OUTCOMES = 32
 _NOBODY: frozenset[str] = frozenset()
 
 
 class _Memo(Struct):
-    states: dict[tuple[str, frozenset[str]], tuple[Likeness, ...]] = {}
+    states: dict[tuple[str, frozenset[str] | None], Sequence[Likeness]] = {}
     free: dict[str, int] = {}
 
 
@@ -37,6 +41,10 @@ class Survey(Struct, frozen=True):
     def within(self, names: Collection[str]) -> "Survey":
         return replace(self, names=names)
 
+    def only(self, name: str) -> "Survey":
+        """For questions about that node alone."""
+        return replace(self, names=(name,), absent={name: self.absent[name]} if name in self.absent else {})
+
     def without(self, pods: Iterable[PodRecord]) -> "Survey":
         gone: dict[str, set[str]] = {}
         for pod in pods:
@@ -52,33 +60,36 @@ class Survey(Struct, frozen=True):
         book = self.cache.books.get(name)
         if name not in self.absent and name not in self.guests:
             return book.requested if book else {}
-        sums = eligibility.summed(self.guests.get(name, ()))
+        demands = list(self.guests.get(name, ()))
         if book:
-            sums.update(book.requested)
-            gone = self.absent.get(name, _NOBODY) & book.pods.keys()
-            sums.subtract(eligibility.summed(book.pods[uid].demand for uid in gone))
-        return sums
+            gone = self.absent.get(name, _NOBODY)
+            everyone = book.in_flight | book.reserved | book.pods
+            demands += [each.demand for uid, each in everyone.items() if uid not in gone]
+        return eligibility.summed(demands)
 
-    def states(self, name: str) -> tuple[Likeness, ...]:
-        """Each state in which the kubelet may meet the next pod. Empty if the node is not known."""
-        key = name, self.absent.get(name, _NOBODY)
-        if key not in self.memo.states:
-            self.memo.states[key] = self._states(*key)
-        return self.memo.states[key]
+    def states(self, name: str) -> Sequence[Likeness]:
+        """Each state in which the kubelet may meet the next pod. Empty if they are not known."""
+        gone, book = self.absent.get(name), self.cache.books.get(name)
+        if gone and book:
+            # The going of a pod that holds nothing changes no state.
+            gone = gone.difference([u for u, pod in book.pods.items() if not pod.demand.may_need_alignment])
+        if (name, gone) not in self.memo.states:
+            self.memo.states[name, gone] = self._states(name, gone)
+        return self.memo.states[name, gone]
 
-    def _states(self, name: str, gone: frozenset[str]) -> tuple[Likeness, ...]:
+    def _states(self, name: str, gone: frozenset[str] | None) -> Sequence[Likeness]:
         index = self.cache.index
         if name not in index.nodes:
             return ()
         book = self.cache.books[name]
-        if name in self.absent:
-            states = [order.without(index, book, gone)]
+        if gone is None:
+            states = list(dict.fromkeys([book.steps[0], *order.after_departures(index, book)]))
         else:
-            states = [book.steps[0], *order.after_departures(index, book)]
-        claims = [claim.demand for uid, claim in (book.in_flight | book.reserved).items() if uid not in gone]
+            states = [order.without(index, book, gone)]
+        claims = [c.demand for uid, c in (book.in_flight | book.reserved).items() if uid not in (gone or ())]
         for demand in (*claims, *self.guests.get(name, ())):
-            states = [index.after(state, demand) for state in states]
-        return tuple(dict.fromkeys(states))
+            states = following(index, states, demand, by_locality=True)
+        return states
 
     def ceilings(self, demand: Demand, names: Iterable[str]) -> dict[str, int]:
         """For each node that may take any, the most such pods that plain counts allow."""
@@ -90,8 +101,9 @@ class Survey(Struct, frozen=True):
             if aligned:
                 if (likeness := nodes.get(name)) is None:
                     continue
-                # What a node is like without some pods is costly to find, and its sums are a bound too.
-                if name not in self.absent and not (most := _ceiling(likeness.room, demand)):
+                # What a node is like without some pods is costly to find, and an empty one is a bound too.
+                before = _empty(likeness.room.hardware) if name in self.absent else likeness.room
+                if not (most := _ceiling(before, demand)):
                     continue
             allocatable, requested = facts[name].allocatable, self.requested(name)
             for resource, amount in wanted:
@@ -100,6 +112,13 @@ class Survey(Struct, frozen=True):
             if most > 0:
                 found[name] = most
         return found
+
+    def could_hold(self, name: str, demand: Demand) -> bool:
+        """False if the node's zones are too small for the pod, whoever goes."""
+        if not demand.may_need_alignment:
+            return True
+        likeness = self.cache.index.nodes.get(name)
+        return bool(likeness and _ceiling(_empty(likeness.room.hardware), demand))
 
     def free(self, resource: str) -> int:
         """In all nodes that are not cordoned, whether or not they may be used."""
@@ -133,6 +152,41 @@ def after_departures(view: Survey) -> Survey:
         if leaving:
             absent[name] = frozenset(leaving)
     return replace(view, absent=absent)
+
+
+def verdicts(index: Index, states: Iterable[Likeness], demand: Demand, *, by_locality: bool) -> list[Verdict]:
+    """All that a kubelet in one of these states may do with the pod. Empty if that is too much to follow."""
+    found: list[Verdict] = []
+    for likeness in states:
+        verdict = index.admit(likeness, demand)
+        if isinstance(verdict, Admitted) and verdict.varies:
+            each = outcomes(likeness.state, demand, by_locality=by_locality)
+            found += itertools.islice(each, _MOST_OUTCOMES + 1)
+        else:
+            found.append(verdict)
+        if len(found) > _MOST_OUTCOMES:
+            return []
+    return found
+
+
+def following(
+    index: Index, states: Sequence[Likeness], demand: Demand, *, by_locality: bool
+) -> list[Likeness]:
+    """The states in which the pod may leave the node. Empty if they are not known."""
+    found = verdicts(index, states, demand, by_locality=by_locality)
+    admitted = [each for each in found if isinstance(each, Admitted)]
+    # Init containers often wait for the other members, so the memory that they hold may never come free.
+    if not found or any(each.lingers for each in admitted):
+        return []
+    after = [index.likeness(each.next_state) for each in admitted]
+    if len(admitted) < len(found):
+        after += [index.after(state, demand) for state in states]
+    return list(dict.fromkeys(after))
+
+
+@lru_cache(maxsize=8192)
+def _empty(hardware: room.Hardware) -> room.Room:
+    return room.Room(hardware, hardware.capacity)
 
 
 @lru_cache(maxsize=16384)

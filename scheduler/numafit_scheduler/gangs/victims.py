@@ -1,21 +1,25 @@
 """Which pods would have to go before a group fits. Nothing here evicts anyone."""
 
-import itertools
-from collections import Counter
+import bisect
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
-from numafit import selectors
+from numafit import eligibility, selectors
+from numafit.demand import Demand
 from numafit.selectors import Selector
-from numafit_scheduler.gangs.planner import Plan, Planner
+from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.planner import Plan, Planner, Rooms, Tolls
 from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.objects import PodRecord
 
-# As many as kube-scheduler's own preemption compares.
-_NODES_COMPARED = 100
-# In nodes looked at. Past it, a victim is spared only if the plan can stay as it is.
-_REPLANNING = 20_000
+# Of those on which a lone pod would fit, the most promising first.
+_NODES_COMPARED = 32
+# In nodes and members looked at. Past it, a victim is spared only if the plan can stay as it is.
+_REPLANNING = 6_000
 _BUDGET_ROUNDS = 4
 
 
@@ -31,7 +35,10 @@ class Budget(Struct, frozen=True):
         return pod.namespace == self.namespace and selectors.selects(self.selector, pod.traits.labels)
 
 
-class Unit(Struct, frozen=True, eq=False):
+_FREE: Mapping[Budget, int] = {}
+
+
+class Unit(Struct, frozen=True, eq=False, gc=False):
     """Pods that go together or not at all."""
 
     pods: Sequence[PodRecord]
@@ -61,32 +68,38 @@ class Clearance(Struct, frozen=True):
 
 def below(view: Survey, priority: int, spared: Hashable, budgets: Sequence[Budget]) -> list[Unit]:
     """What a group of this priority may evict. `spared` is its own key."""
-    gangs: dict[Hashable, list[PodRecord]] = {}
-    for name in view.cache.books:
-        for pod in view.residents(name):
-            gangs.setdefault(pod.member.key if pod.member else pod.uid, []).append(pod)
-    gangs.pop(spared, None)
     by_namespace: dict[str, list[Budget]] = {}
     for budget in budgets:
         by_namespace.setdefault(budget.namespace, []).append(budget)
-    units = []
-    for pods in gangs.values():
-        # A gang is as important as its most important member, since it cannot run without that one either.
-        highest = max([pod.traits.priority for pod in pods])
-        if highest < priority and not any(map(_is_static, pods)):
-            own = by_namespace.get(pods[0].namespace, ())
-            # A pod that is not running yet may always be evicted.
-            charges = Counter(b for pod in pods if pod.running for b in own if b.covers(pod)) if own else {}
-            if all(count <= budget.allowed for budget, count in charges.items()):
-                units.append(Unit(pods, highest, charges))
-    return units
+    gangs: dict[Hashable, list[PodRecord]] = {}
+    loners = []
+    for name in view.cache.books:
+        for pod in view.residents(name):
+            if pod.member:
+                gangs.setdefault(pod.member.key, []).append(pod)
+            elif pod.traits.priority < priority and not _is_static(pod):
+                loners.append(Unit((pod,), pod.traits.priority, _FREE))
+    gangs.pop(spared, None)
+    # A gang is as important as its most important member, since it cannot run without that one either.
+    whole = (Unit(pods, max(pod.traits.priority for pod in pods)) for pods in gangs.values())
+    units = [*loners, *(u for u in whole if u.priority < priority and not any(map(_is_static, u.pods)))]
+    if not by_namespace:
+        return units
+    charged = (_charged(unit, by_namespace.get(unit.pods[0].namespace, ())) for unit in units)
+    return [unit for unit in charged if all(n <= budget.allowed for budget, n in unit.charges.items())]
+
+
+def _charged(unit: Unit, budgets: Sequence[Budget]) -> Unit:
+    """A pod that is not running yet may always be evicted."""
+    covering = [budget for pod in unit.pods if pod.running for budget in budgets if budget.covers(pod)]
+    return Unit(unit.pods, unit.priority, Counter(covering)) if covering else unit
 
 
 def passing(view: Survey, spared: Hashable) -> list[Unit]:
     """What a group can wait for. Pods that end by themselves come first; a node's own never go."""
     pods = (pod for name in view.names for pod in view.residents(name))
     return [
-        Unit([pod], int(pod.traits.restarts))
+        Unit((pod,), int(pod.traits.restarts), _FREE)
         for pod in pods
         if not (pod.member and pod.member.key == spared)
         and not (pod.traits.owner and pod.traits.owner.kind in ("DaemonSet", "Node"))
@@ -99,74 +112,169 @@ def find(planner: Planner, view: Survey, units: Sequence[Unit]) -> Clearance | N
         return Clearance(plan)
     if len(planner.kinds) == 1 and len(planner.kinds[0].members) == 1:
         return _for_one(planner, view, units)
-    usable = {name for room in planner.rooms(view).values() for name in room}
-    return _within_budgets(units, lambda left: _for_many(planner, view, left, usable))
+    free = planner.rooms(view)
+    return _within_budgets(units, lambda left: _for_many(planner, view, left, free))
 
 
 def _for_one(planner: Planner, view: Survey, units: Sequence[Unit]) -> Clearance | None:
-    on_node: dict[str, list[Unit]] = {}
-    for unit in units:
-        for name in {pod.node or "" for pod in unit.pods}:
-            on_node.setdefault(name, []).append(unit)
-    roomy = planner.rooms(view.without(_pods(units)).within([n for n in view.names if n in on_node]))
+    kind, on_node = planner.kinds[0], _by_node(units)
+    hopes = [
+        (hope, name)
+        for name in view.names
+        if name in on_node
+        and (kind.offered is None or name in kind.offered)
+        and not planner.excludes(view, kind, name)
+        and (hope := _least_harm(view, name, kind.demand, on_node[name]))
+    ]
+    best, compared = None, 0
+    for hope, name in sorted(hopes):
+        if best and (best.harm[:2] <= hope or compared == _NODES_COMPARED):
+            break
+        if found := _within_budgets(on_node[name], functools.partial(_trimmed, planner, view.within([name]))):
+            best, compared = best if best and best.harm <= found.harm else found, compared + 1
+    return best
 
-    def hope(name: str) -> tuple[int, int, str]:
-        return min(unit.priority for unit in on_node[name]), len(_pods(on_node[name])), name
 
-    def on(name: str) -> Clearance | None:
-        here = view.within([name])
-        return _within_budgets(on_node[name], lambda left: _trimmed(planner, here, left))
+def _least_harm(view: Survey, name: str, demand: Demand, units: Sequence[Unit]) -> tuple[int, int] | None:
+    """By sums alone: the highest priority that must go, and at least how many pods. None if all won't do."""
+    if not view.could_hold(name, demand):
+        return None
+    allocatable, requested = view.cache.facts[name].allocatable, view.requested(name)
+    ascending = sorted(units, key=attrgetter("priority"))
+    highest, fewest = ascending[0].priority, 1
+    for resource, amount in (*demand.requests, (eligibility.PODS, 1)):
+        lack = left = amount + requested.get(resource, 0) - allocatable.get(resource, 0)
+        if lack <= 0 or not amount:
+            continue
+        largest = 0
+        for unit in ascending:
+            for pod in unit.pods:
+                if pod.node == name and (freed := _requests(pod.demand).get(resource)):
+                    if left > 0 and unit.priority > highest:
+                        highest = unit.priority
+                    left -= freed
+                    if freed > largest:
+                        largest = freed
+        if left > 0:
+            return None
+        fewest = max(fewest, -(-lack // largest))
+    return highest, fewest
 
-    found = filter(None, map(on, sorted(roomy[planner.kinds[0]], key=hope)))
-    return min(itertools.islice(found, _NODES_COMPARED), key=lambda each: each.harm, default=None)
+
+@functools.lru_cache(maxsize=1 << 16)
+def _requests(demand: Demand) -> Mapping[str, int]:
+    return {**dict(demand.requests), eligibility.PODS: 1}
 
 
-def _for_many(planner: Planner, view: Survey, units: Sequence[Unit], usable: set[str]) -> Clearance | None:
+def _for_many(planner: Planner, view: Survey, units: Sequence[Unit], free: Rooms) -> Clearance | None:
+    @functools.cache
     def attempt(highest: int) -> Plan | None:
         chosen = [unit for unit in units if unit.priority <= highest]
-        tolls: Counter[str] = Counter()
-        for unit in chosen:
-            tolls.update(dict.fromkeys((pod.node or "" for pod in unit.pods), len(unit.pods)))
-        return planner.plan(view.without(_pods(chosen)), tolls=tolls)
+        tolls = {name: sum([len(unit.pods) for unit in own]) for name, own in _by_node(chosen).items()}
+        return planner.plan(view.without(_pods(chosen)), tolls=Tolls(tolls, free))
 
+    # More room is nearly always better, and there may be many priorities.
     priorities = sorted({unit.priority for unit in units})
-    if not (priorities and (last := attempt(priorities[-1]))):
-        return None
-    for highest in priorities:
-        if plan := last if highest == priorities[-1] else attempt(highest):
+    lowest = bisect.bisect_left(priorities, True, key=lambda highest: attempt(highest) is not None)
+    census = planner.terms.census.pods
+    for highest in priorities[lowest:]:
+        if plan := attempt(highest):
             nodes = {slot.node for slot in plan}
-            hit = [u for u in units if u.priority <= highest and any(pod.node in nodes for pod in u.pods)]
+            hit = [
+                unit
+                for unit in units
+                if unit.priority <= highest and any(p.node in nodes or p.uid in census for p in unit.pods)
+            ]
             # A victim gang also leaves room on other nodes, which may spare someone else.
-            freed = {pod.node for pod in _pods(hit)}
-            near = [name for name in view.names if name in nodes or name in usable or name in freed]
-            if found := _trimmed(planner, view.within(near), hit):
+            near = nodes.union(_by_node(hit), *free.values())
+            if found := _trimmed(planner, view.within([n for n in view.names if n in near]), hit, plan):
                 return found
     return None
 
 
-def _trimmed(planner: Planner, view: Survey, units: Sequence[Unit]) -> Clearance | None:
+def _trimmed(planner: Planner, view: Survey, units: Sequence[Unit], draft: Plan = ()) -> Clearance | None:
     """Takes all the units away, and then gives back each that can be spared, the most important first."""
-    if (plan := planner.plan(view.without(_pods(units)), tolls={})) is None:
+    cleared = view.without(_pods(units))
+    plan = draft if draft and planner.replay(cleared, draft) else planner.plan(cleared, tolls=Tolls())
+    if not plan:
         return None
-    victims = dict.fromkeys(sorted(units, key=lambda unit: unit.importance, reverse=True))
-    effort = 0
-    for unit in list(victims):
-        if (effort := effort + len(view.names) + len(victims)) <= _REPLANNING:
-            trial = view.without(_pods(other for other in victims if other is not unit))
-            shorter = planner.plan(trial, tolls={})
-        else:
-            shorter = plan if _stands(planner, view, plan, victims, unit) else None
-        if shorter:
-            plan = shorter
-            del victims[unit]
+    trimming = _Trimming(planner, view, plan, units)
+    trimming.spare_whole_nodes()
+    # A pod that is given back can turn the kubelet to another zone, where a victim before it is not needed.
+    while trimming.spare_each():
+        pass
+    cleared = view.without(_pods(trimming.victims))
     # The quick check sees one node at a time, and nobody is evicted on that alone.
-    return Clearance(plan, list(victims)) if planner.replay(view.without(_pods(victims)), plan) else None
+    is_proven = planner.replay(cleared, trimming.plan) and not planner.lack(cleared)
+    return Clearance(trimming.plan, list(trimming.victims)) if is_proven else None
 
 
-def _stands(planner: Planner, view: Survey, plan: Plan, victims: Iterable[Unit], spared: Unit) -> bool:
-    nodes = {pod.node for pod in spared.pods}
-    gone = (pod for unit in victims if unit is not spared for pod in unit.pods if pod.node in nodes)
-    return planner.replay(view.without(gone), (slot for slot in plan if slot.node in nodes))
+class _Trimming:
+    """A plan, and the victims that it still has."""
+
+    def __init__(self, planner: Planner, view: Survey, plan: Plan, units: Sequence[Unit]) -> None:
+        self.victims = dict.fromkeys(sorted(units, key=attrgetter("importance"), reverse=True))
+        self._planner, self._view, self._on_node = planner, view, _by_node(units)
+        self._effort = 0
+        self._follow(plan)
+
+    def spare_whole_nodes(self) -> None:
+        """Most members of a large gang may be on room that is free anyway."""
+        if len(self.victims) * self._cost() > _REPLANNING:
+            for units in self._on_node.values():
+                own = [unit for unit in units if unit in self.victims]
+                if self._stands(own):
+                    self._spare(own)
+
+    def spare_each(self) -> bool:
+        """Returns whether any was spared after another had been found needed."""
+        is_any_needed = is_stale = False
+        for unit in list(self.victims):
+            if self._stands([unit]) or self._replan(unit):
+                self._spare([unit])
+                is_stale |= is_any_needed and any(pod.demand.may_need_alignment for pod in unit.pods)
+            else:
+                is_any_needed = True
+        return is_stale
+
+    def _spare(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            del self.victims[unit]
+
+    def _follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self._slots: dict[str, list[Slot]] = {}
+        for slot in plan:
+            self._slots.setdefault(slot.node, []).append(slot)
+
+    def _cost(self) -> int:
+        return len(self._view.names) + len(self.plan) + len(self.victims)
+
+    def _without_all_but(self, spared: Sequence[Unit]) -> Survey:
+        return self._view.without(_pods(unit for unit in self.victims if unit not in spared))
+
+    def _stands(self, spared: Sequence[Unit]) -> bool:
+        planner, pods = self._planner, _pods(spared)
+        is_wide = planner.group.resources and self._effort <= _REPLANNING
+        if is_wide or any(pod.uid in planner.terms.census.pods for pod in pods):
+            self._effort += self._cost()
+            trial = self._without_all_but(spared)
+            return planner.replay(trial, self.plan) and not planner.lack(trial)
+        for name in self._slots.keys() & {pod.node or "" for pod in pods}:
+            others = (unit for unit in self._on_node[name] if unit in self.victims and unit not in spared)
+            trial = self._view.only(name).without(pod for pod in _pods(others) if pod.node == name)
+            if not planner.stands(trial, self._slots[name]):
+                return False
+        return True
+
+    def _replan(self, spared: Unit) -> bool:
+        self._effort += self._cost()
+        has_choice = len(self._view.names) > 1 or len(self.plan) > 1 or self._planner.wishes.same_rails
+        if self._effort > _REPLANNING or not has_choice:
+            return False
+        if plan := self._planner.plan(self._without_all_but([spared]), tolls=Tolls()):
+            self._follow(plan)
+        return bool(plan)
 
 
 def _within_budgets(
@@ -191,6 +299,16 @@ def _overdrawn(units: Sequence[Unit]) -> set[Unit]:
         else:
             spent.update(unit.charges)
     return excess
+
+
+def _by_node(units: Iterable[Unit]) -> dict[str, list[Unit]]:
+    found: dict[str, list[Unit]] = defaultdict(list)
+    for unit in units:
+        for pod in unit.pods:
+            own = found[pod.node or ""]
+            if not own or own[-1] is not unit:
+                own.append(unit)
+    return dict(found)
 
 
 def _pods(units: Iterable[Unit]) -> list[PodRecord]:
