@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 
 from numafit.kube.client import ApiError, Client
 from numafit_scheduler.binder import BindError
@@ -167,8 +167,7 @@ class Marshal:
         due = (
             k for k in keys if k not in self._launcher.launches and self._wait(k).is_due(circumstances, now)
         )
-        # A group that is partly bound is wasting room, and so comes first.
-        rosters = sorted(map(self.registry.roster, due), key=lambda each: (not each.provisional, each.rank))
+        rosters = sorted(map(self.registry.roster, due), key=lambda each: each.turn)
         return [each.group.key for each in rosters]
 
     async def _round(self) -> None:
@@ -230,7 +229,7 @@ class Marshal:
         if not self._is_ready(roster, wait):
             return False
         view, has_room = self.holds.view(self._cache, roster), False
-        for pods in _choices(roster):
+        for pods in roster.choices():
             planner = self._planner(roster, pods)
             if (alike := keeper.likeness(roster, planner, self.holds)) in futile or not planner.plan(view):
                 futile.add(alike)
@@ -320,17 +319,3 @@ class Marshal:
         wait.tells_from = now + max(
             2 ** min(wait.tellings, 7) / 2, (self._clock() - now) * 10 * len(self._waits)
         )
-
-
-def _choices(roster: Roster) -> Iterator[Sequence[PodRecord]]:
-    """All who wait; else just enough, the oldest or the smallest; else, beyond the minimum, one of a sort."""
-    yield roster.waiting
-    if len(roster.waiting) == 1:
-        return
-    if not (oldest := roster.essential()):
-        yield from ([pod] for pod in Offers().lacking(roster.group, roster.waiting, 0))
-    elif len(oldest) < len(roster.waiting):
-        yield oldest
-        smallest = roster.essential(sorted(roster.waiting, key=lambda pod: kinds.size(pod.demand)))
-        if smallest != oldest:
-            yield smallest
