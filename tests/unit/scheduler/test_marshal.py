@@ -1,0 +1,243 @@
+"""Gangs and preemption in the extender, with the events that a real cluster cannot be made to time."""
+
+import asyncio
+import contextlib
+import itertools
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from numafit.eligibility import NodeFacts
+from numafit.kube.client import ApiError
+from numafit_scheduler import objects
+from numafit_scheduler.binder import BindError
+from numafit_scheduler.extender import Extender
+from numafit_scheduler.gangs import group, keeper, launcher
+from numafit_scheduler.settings import Settings
+from tests.unit.scheduler.test_extender import GPU, holding, publish, state, turns
+
+NODES = ["n0", "n1"]
+
+
+class Api:
+    def __init__(self):
+        self.calls = []
+        self.refuses = lambda path, body: None
+        self.lists = None
+
+    async def send(self, method, path, body, kind, content_type=None):
+        if status := self.refuses(path, body):
+            raise ApiError("refused", status)
+        self.calls.append((path.split("/", 6)[-1], body))
+
+    async def get(self, path, kind, params=None):
+        if self.lists:
+            raise ApiError("refused", self.lists)
+        return msgspec.json.decode(b'{"metadata": {}, "items": []}', type=kind)
+
+    def done(self, verb):
+        """The pods on which it was, other than as a dry run."""
+        real = (path for path, body in self.calls if not body.get("deleteOptions", {}).get("dryRun"))
+        return sorted(path.partition("/")[0] for path in real if path.endswith(f"/{verb}"))
+
+    def told(self):
+        return "\n".join(body["message"] for _, body in self.calls if "message" in body)
+
+
+class World:
+    """Two nodes of two zones, and kube-scheduler's part played by hand."""
+
+    def __init__(self, **settings):
+        self.api = Api()
+        self.extender = Extender(Settings(**settings), self.api)
+        self.pods, self.records = {}, {}
+        self._serial = itertools.count()
+        for name in NODES:
+            self.extender.cache.on_node(None, NodeFacts(name, allocatable={GPU: 8, "pods": 100}))
+            publish(self.extender.cache, state(4, 4), name)
+
+    def add(self, name, gpus, *, size=None, labels=None, node=None, **spec):
+        annotations = {group.NAME: name.split("-")[0], group.SIZE: str(size)} if size else {}
+        metadata = {"name": name, "namespace": "ns", "uid": name, "annotations": annotations}
+        metadata |= {
+            "labels": labels or {},
+            "creationTimestamp": f"2999-01-01T00:00:{next(self._serial):02}Z",
+        }
+        spec |= {"containers": [{"name": "app", "resources": {"limits": {GPU: gpus}}}]}
+        status = {"conditions": [{"type": "PodScheduled", "status": str(bool(node))}]}
+        document = {"metadata": metadata, "spec": spec | {"schedulerName": "numafit", "nodeName": node}}
+        self.pods[name] = msgspec.convert(document | {"status": status}, objects.Pod)
+        self.show(name, objects.pod_record(self.pods[name]))
+        if node:
+            shown = self.extender.cache.books[node].published.state
+            publish(self.extender.cache, holding(shown, self.records[name]), node)
+        return name
+
+    def show(self, name, record):
+        self.extender.on_pod(self.records.pop(name, None), record)
+        self.records |= {name: record} if record else {}
+
+    async def offer(self, name, nodes=NODES):
+        return list((await self.extender.filter(self.pods[name], nodes)).passed)
+
+    async def seat(self, name, nodes=NODES):
+        """Offers until the member gets a node, and begins its bind call."""
+        async with asyncio.timeout(30):
+            while not (passed := await self.offer(name, nodes)):
+                await asyncio.sleep(0.005)
+        return asyncio.create_task(self.extender.bind(name, self.records[name], passed[0]))
+
+
+@contextlib.asynccontextmanager
+async def running(**settings):
+    world = World(**settings)
+    task = asyncio.create_task(world.extender.gangs.run())
+    try:
+        yield world
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+@pytest.fixture
+async def world():
+    async with running(preempt=True) as world:
+        yield world
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def gang(world, size, gpus=4):
+    return [world.add(f"g-{number}", gpus, size=size) for number in range(size)]
+
+
+async def test_no_member_is_bound_until_the_last_has_a_seat(world):
+    first, second, last = gang(world, 3)
+    held = [await world.seat(first), await world.seat(second)]
+    await turns()
+    assert world.api.done("binding") == []
+    assert await world.offer(world.add("lone", 1)) == []
+    await asyncio.gather(*held, await world.seat(last))
+    assert world.api.done("binding") == [first, second, last]
+
+
+@pytest.mark.parametrize("upset", ["node lost", "room taken", "member deleted", "term ended", "stalled"])
+async def test_a_plan_that_breaks_before_the_last_seat_binds_nobody_and_holds_nothing(
+    world, upset, monkeypatch
+):
+    *others, last = gang(world, 4)
+    held = [await world.seat(name) for name in others]
+    await turns()
+    cache = world.extender.cache
+    if upset == "node lost":
+        cache.on_node(cache.facts["n0"], None)
+    elif upset == "room taken":
+        world.add("intruder", 1, node="n0")
+    elif upset == "member deleted":
+        world.show(others[0], None)
+    elif upset == "term ended":
+        world.extender.stand_down()
+    else:
+        monkeypatch.setattr(launcher, "_STALL_SECONDS", 0)
+        await until(lambda: "finds no node for g-3" in world.api.told())
+    if upset != "stalled":
+        assert await world.offer(last) == []
+    assert {type(each) for each in await asyncio.gather(*held, return_exceptions=True)} == {BindError}
+    assert world.api.done("binding") == []
+    await until(lambda: not world.extender.gangs.holds)
+
+
+async def test_a_plan_is_repaired_around_a_node_that_kube_scheduler_stops_offering(world):
+    first, second = gang(world, 2)
+    held = await world.seat(first)
+    await asyncio.gather(held, await world.seat(second, ["n1"]))
+    bindings = [body["target"]["name"] for path, body in world.api.calls if path.endswith("/binding")]
+    assert sorted(bindings) == NODES
+    assert "planning again" not in world.api.told()
+
+
+@pytest.mark.parametrize(("status", "is_placed"), [(403, True), (404, False)])
+async def test_members_go_one_by_one_only_where_pod_groups_may_not_be_read(world, status, is_placed):
+    world.api.lists = status
+    name = world.add("old", 1, labels={group.POD_GROUP_LABEL: "job"})
+    await until(lambda: not world.extender.gangs.registry.is_loading)
+    assert bool(await world.offer(name)) == is_placed
+    if not is_placed:
+        await until(lambda: "no PodGroup CRD" in world.api.told())
+
+
+async def test_nothing_is_watched_or_planned_while_there_is_no_group(world):
+    world.api.get = None
+    assert await world.offer(world.add("lone", 1))
+    world.show("lone", replace(world.records["lone"], node="n0", wish=None))
+    await until(lambda: world.extender.gangs._patience() is None)
+    assert world.api.calls == []
+    assert all(book.sums is None for book in world.extender.cache.books.values())
+
+
+def crowd(world):
+    for number, priority in enumerate((1, 2, 9, 9)):
+        world.add(f"v{number}", 4, node=NODES[number // 2], priority=priority)
+
+
+async def test_a_victim_that_the_api_server_would_refuse_is_passed_over_before_anyone_is_evicted(world):
+    crowd(world)
+    world.api.refuses = lambda path, body: 429 if path.endswith("v0/eviction") else None
+    world.add("urgent", 4, priority=5)
+    await until(lambda: world.api.done("eviction"))
+    assert world.api.done("eviction") == ["v1"]
+
+
+async def test_a_pod_on_its_way_to_a_node_evicts_nobody(world):
+    for number in range(3):
+        world.add(f"v{number}", 4, node=NODES[number // 2])
+    assert await world.offer(world.add("urgent", 4, priority=5)) == ["n1"]
+    world.add("later", 5, size=1)
+    await until(lambda: "short" in world.api.told())
+    assert world.api.done("eviction") == []
+
+
+async def test_a_preemptor_that_never_comes_loses_its_nodes_and_does_not_evict_again_at_once(world):
+    crowd(world)
+    world.add("urgent", 4, priority=5)
+    await until(lambda: world.api.done("eviction") == ["v0"])
+    gangs = world.extender.gangs
+    (hold,) = gangs.holds.values()
+    world.show("v0", None)
+    publish(world.extender.cache, holding(state(4, 4), world.records["v1"]), "n0")
+    await until(lambda: not hold.awaited)
+    hold.since -= 2 * keeper._ARRIVAL_SECONDS
+    await until(lambda: not gangs.holds)
+    world.add("again", 4, node="n0")
+    world.add("later", 4, size=1)
+    await until(lambda: "short" in world.api.told())
+    assert world.api.done("eviction") == ["v0"]
+
+
+async def test_without_the_flag_nobody_is_evicted_and_kube_scheduler_may_not_for_a_member():
+    async with running() as world:
+        crowd(world)
+        world.add("urgent", 4, priority=5)
+        member = world.add("g-0", 4, size=1, priority=5)
+        await until(lambda: "short" in world.api.told())
+        assert world.api.done("eviction") == []
+        victims = {"n0": {"v0"}}
+        assert world.extender.preempt(world.pods["urgent"], victims) == ["n0"]
+        assert world.extender.preempt(world.pods[member], victims) == []
+
+
+async def test_nodes_that_are_kept_in_vain_are_opened_again():
+    async with running(patience_seconds=0.2) as world:
+        world.add("for-ever", 4, node="n0")
+        for name in gang(world, 4):
+            world.show(name, replace(world.records[name], created="2000-01-01T00:00:00Z"))
+        await until(lambda: "nodes kept" in world.api.told())
+        small = world.add("small", 1)
+        await until(lambda: not world.extender.gangs.holds)
+        assert await world.offer(small)
