@@ -53,6 +53,12 @@ scheduler:
   strategy: keep-room
   unknownNodes: avoid
   logLevel: info
+  # The node labels that gangs are placed by, outermost first; see docs/gangs.md.
+  levels: [topology.kubernetes.io/zone, numafit.io/block, numafit.io/rack]
+  # How long a gang waits before nodes are kept free for it.
+  gangPatienceSeconds: 300
+  # Who preempts: `numafit`, which knows zones and gangs; `stock`, for lone pods and by totals; or `none`.
+  preemption: numafit
   # Enough for 500 nodes. At 5,000, request 400Mi.
   resources:
     requests:
@@ -91,9 +97,9 @@ probes:
   startupSeconds: 300
 
 crds:
-  # `auto` leaves alone a NodeResourceTopology CRD that something else has installed.
+  # `auto` leaves alone a NodeResourceTopology or PodGroup CRD that something else has installed.
   install: auto
-  # Whether a CRD of this release stays after `helm uninstall`.
+  # Whether this release's NodeResourceTopology CRD stays after `helm uninstall`. The PodGroup CRD always does.
   keep: false
 
 admissionPolicy:

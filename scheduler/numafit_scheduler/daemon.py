@@ -78,7 +78,12 @@ class _Scheduler:
             asyncio.TaskGroup() as group,
         ):
             log.info("started", extra={"extender": settings.extender_address, "listen": settings.listen})
-            parts = (sources.follow(), election.run(), extender.waker.run(extender.cache))
+            parts = (
+                sources.follow(),
+                election.run(),
+                extender.waker.run(extender.cache),
+                extender.gangs.run(),
+            )
             tasks = [group.create_task(part) for part in (*parts, self._keep_house(), self._tidy())]
             await stop.wait()
             for task in tasks:

@@ -1,0 +1,321 @@
+"""Takes the waiting groups in their one order, and launches each that fits. It is idle while none waits."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+
+from numafit.kube.client import ApiError, Client
+from numafit_scheduler.binder import BindError
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import keeper, kinds, shortfall
+from numafit_scheduler.gangs.group import Key, Source
+from numafit_scheduler.gangs.holds import Holds, Purpose
+from numafit_scheduler.gangs.launch import Launch
+from numafit_scheduler.gangs.launcher import Launcher
+from numafit_scheduler.gangs.offers import Offers
+from numafit_scheduler.gangs.planner import Planner
+from numafit_scheduler.gangs.preemptor import Preemptor
+from numafit_scheduler.gangs.registry import Registry, lone_key
+from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.shortfall import Shortfall
+from numafit_scheduler.gangs.steward import Steward
+from numafit_scheduler.gangs.wait import Wait
+from numafit_scheduler.gangs.writer import Writer
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+# After this much planning, kube-scheduler's calls get as long. A shorter round sees one state of the cluster.
+_STRETCH_SECONDS = 0.05
+# How long those behind wait for a group that is being bound, or for kube-scheduler's offers to it.
+_RIGHT_OF_WAY_SECONDS = 2.0
+_NOT_OFFERED = "it has room, but not on the nodes that kube-scheduler offers; see its pods' events"
+
+
+class Marshal:
+    """`problem()` says why we may not act. `wake(pod)` has kube-scheduler try a pod of no group again."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        api: Client,
+        cache: Cache,
+        problem: Callable[[], str | None],
+        wake: Callable[[PodRecord], None],
+    ) -> None:
+        self.results: Counter[str] = Counter()
+        self.holds = Holds()
+        self.registry = Registry(api, settings.scheduler_name, self._on_group)
+        self.writer = Writer(api, problem)
+        self._settings, self._cache, self._problem, self._wake = settings, cache, problem, wake
+        self._steward = Steward(self.registry, self.writer)
+        self._launcher = Launcher(cache, settings.levels, self.holds, self.writer, self._on_launched)
+        preemptor = Preemptor(api, cache, settings.levels, self.holds, self.writer, self._is_current)
+        self.keeper = keeper.Keeper(settings, cache, self.holds, preemptor, self._steward)
+        self._waits: dict[Key, Wait] = {}
+        self._attention: set[Key] = set()
+        self._deflected: dict[str, tuple[PodRecord, set[str]]] = {}
+        self._news = asyncio.Event()
+        self._clock = asyncio.get_running_loop().time
+
+    def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        self.registry.on_pod(old, new)
+        if old and self._deflected and not (new and new.uid == old.uid and not new.node):
+            self._deflected.pop(old.uid, None)
+
+    def stand_down(self) -> None:
+        self._launcher.stand_down()
+        self.writer.stop()
+        self._steward.forget_all()
+        for table in (self.holds, self._waits, self._deflected):
+            table.clear()
+        self._attention = {*self.registry.members, *self.registry.lone}
+        self._news.set()
+
+    def seat(self, key: Key, pod: PodRecord, names: Sequence[str]) -> str | None:
+        """A member's filter call: its node, if its group is being launched."""
+        roster, offered, wait = self.registry.roster(key), frozenset(names), self._wait(key)
+        if wait.offers.of(roster.group, pod) != offered:
+            wait.tried, wait.rests_until = None, -math.inf if wait.awaits_offer else wait.rests_until
+        wait.offers.note(roster.group, pod, offered, self._clock())
+        self._attention.add(key)
+        self._news.set()
+        return self._launcher.seat(roster, pod, offered, wait.offers)
+
+    @contextlib.asynccontextmanager
+    async def turn(self, key: Key, pod: PodRecord, node: str) -> AsyncIterator[Mapping[str, str]]:
+        """Around a member's binding, whose annotations it gives. Raises BindError."""
+        launch = self._launcher.launches.get(key)
+        if launch is None or pod.uid not in launch.pods:
+            raise BindError("its gang has no plan")
+        try:
+            with launch.sending(pod.uid):
+                await launch.await_turn(pod.uid, node)
+                yield launch.annotations
+        finally:
+            self._news.set()
+
+    def closed_to(self, pod: PodRecord) -> Mapping[str, Purpose]:
+        """For a pod of no group."""
+        return self.holds.closed_to(self._cache, lone_key(pod), pod) if self.holds else {}
+
+    def deflected(self, pod: PodRecord, names: set[str]) -> None:
+        """It has found no node, and is to be woken when one of these is no longer kept."""
+        self._deflected[pod.uid] = pod, names
+
+    def waiting(self) -> int:
+        return sum(bool(self.registry.roster(key).waiting) for key in self.registry.members)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.registry.run())
+            try:
+                while True:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(self._patience()):
+                            await self._news.wait()
+                    self._news.clear()
+                    began = self._clock()
+                    if not self._problem():
+                        await self._round()
+                    # Thousands of members arrive one by one, and each is news.
+                    await asyncio.sleep(min(self._clock() - began, _TICK_SECONDS))
+            finally:
+                self.writer.stop()
+
+    def _patience(self) -> float | None:
+        """How long until the cache is looked at again."""
+        if not self._problem() and (self._attention or self._waits or self.holds or self._deflected):
+            return _TICK_SECONDS
+        # A pod that outranks nobody now may do so once another has been bound.
+        return 10 * _TICK_SECONDS if self._attention or self._waits or self.registry.lone else None
+
+    def _wait(self, key: Key) -> Wait:
+        return self._waits.get(key) or self._waits.setdefault(key, Wait())
+
+    def _on_group(self, key: Key) -> None:
+        if wait := self._waits.get(key):
+            wait.tried = None
+        if key.source is not Source.POD or self._settings.preempt:
+            self._attention.add(key)
+            self._news.set()
+
+    def _is_current(self, roster: Roster) -> bool:
+        """Its members are all still waiting."""
+        now = self.registry.roster(roster.group.key)
+        waiting = {pod.uid for pod in now.waiting}
+        return (
+            not self._problem()
+            and now.group == roster.group
+            and all(pod.uid in waiting and not self._cache.is_claimed(pod.uid) for pod in roster.waiting)
+        )
+
+    def _circumstances(self) -> Hashable:
+        return self._cache.version, frozenset(self.holds)
+
+    def _due(self) -> list[Key]:
+        keys = [key for key in self._waits if key.source is not Source.POD]
+        if self._settings.preempt and self.registry.lone:
+            lowest = min(self._cache.priorities, default=math.inf)
+            keys += [key for key, pod in self.registry.lone.items() if pod.traits.priority > lowest]
+        circumstances, now = self._circumstances(), self._clock()
+        due = (
+            k for k in keys if k not in self._launcher.launches and self._wait(k).is_due(circumstances, now)
+        )
+        rosters = sorted(map(self.registry.roster, due), key=lambda each: each.turn)
+        return [each.group.key for each in rosters]
+
+    async def _round(self) -> None:
+        self._tend()
+        if any(
+            self._clock() - each.began < _RIGHT_OF_WAY_SECONDS for each in self._launcher.launches.values()
+        ):
+            return
+        futile: set[Hashable] = set()
+        circumstances, rested = self._circumstances(), self._clock()
+        for key in self._due():
+            wait = self._wait(key)
+            # If the cluster has changed since the round began, the next round takes all again.
+            wait.tried, wait.retry_at = circumstances, math.inf
+            try:
+                if await self._serve(self.registry.roster(key), wait, futile):
+                    return
+            # One odd group must not cost the others their scheduler.
+            except Exception as error:
+                fields = {"group": str(key), "reason": str(error)}
+                log.warning("cannot serve a group", extra=fields, exc_info=not isinstance(error, ApiError))
+                wait.rest(self._clock())
+            if (spent := self._clock() - rested) > _STRETCH_SECONDS:
+                await asyncio.sleep(min(spent, 1))
+                if self._problem():
+                    return
+                self._tend()
+                rested = self._clock()
+
+    def _tend(self) -> None:
+        launches = self._launcher.launches
+        for key in list(launches):
+            self._launcher.tend(self.registry.roster(key))
+        for key in list(self._attention):
+            roster, is_gang = self.registry.roster(key), key.source is not Source.POD
+            why = self._waits[key].why if key in self._waits else ""
+            if not (is_gang and self._steward.tend(roster, is_launching=key in launches, why=why)):
+                self._attention.discard(key)
+            if is_gang and roster.waiting:
+                self._wait(key)
+            elif not (roster.waiting or key in launches):
+                self._waits.pop(key, None)
+                self.holds.pop(key, None)
+        for key, hold in list(self.holds.items()):
+            if hold.purpose is not Purpose.LAUNCH:
+                self.keeper.review(self.registry.roster(key), hold, self._wait(key))
+        kept = {name for hold in self.holds.values() for name in hold.rooms} if self._deflected else set()
+        for uid in [uid for uid, (_, names) in self._deflected.items() if not names <= kept]:
+            self._wake(self._deflected.pop(uid)[0])
+
+    async def _serve(self, roster: Roster, wait: Wait, futile: set[Hashable]) -> bool:
+        """Returns whether those behind it must wait."""
+        if not roster.waiting:
+            self._attention.add(roster.group.key)
+            return False
+        if roster.group.key.source is Source.POD:
+            await self.keeper.make_room(roster, self._planner(roster, roster.waiting), wait, futile)
+            return False
+        if not self._is_ready(roster, wait):
+            return False
+        view, has_room = self.holds.view(self._cache, roster), False
+        for pods in roster.choices():
+            planner = self._planner(roster, pods)
+            if (alike := keeper.likeness(roster, planner, self.holds)) in futile or not planner.plan(view):
+                futile.add(alike)
+            elif self._launch(roster, wait, planner):
+                return True
+            else:
+                has_room = True
+        wait.asked_at = None
+        if has_room:
+            self._report(roster, wait, lambda: [Shortfall("", 0, 0, _NOT_OFFERED)])
+            wait.rest(self._clock(), awaits_offer=True)
+        else:
+            planner = self._planner(roster, roster.essential() or roster.waiting[:1])
+            self._report(roster, wait, lambda: shortfall.of_room(roster, planner, view))
+            await self.keeper.make_room(roster, planner, wait, futile)
+        return False
+
+    def _is_ready(self, roster: Roster, wait: Wait) -> bool:
+        """Whether there is a whole group to look for room for."""
+        if roster.group.key.source is Source.POD_GROUP and self.registry.is_loading:
+            wait.tried = None
+        elif not self.registry.key_of(roster.waiting[0]):
+            # We may not read PodGroups after all, so these pods are scheduled one by one.
+            for pod in roster.waiting if wait.tells_from is None else ():
+                self._wake(pod)
+            wait.tells_from = math.inf
+        elif lacks := shortfall.of_members(roster):
+            self._report(roster, wait, lambda: lacks)
+        else:
+            return not self._steward.is_rolling_back(roster)
+        return False
+
+    def _planner(
+        self, roster: Roster, pods: Sequence[PodRecord], offers: kinds.Offers = lambda pod: None
+    ) -> Planner:
+        return Planner(self._cache, self._settings.levels, roster.group, pods, roster.bound, offers)
+
+    def _launch(self, roster: Roster, wait: Wait, blind: Planner) -> bool:
+        """For members that fit by all that we can see. False if kube-scheduler's offers rule them out."""
+        group, now = roster.group, self._clock()
+        pods = [pod for kind in blind.kinds for pod in kind.members]
+        followers = {pod.uid for kind in kinds.followers(blind.kinds) for pod in kind.members}
+        leaders = [pod for pod in pods if pod.uid not in followers]
+        if not wait.offers.lacking(group, leaders, -math.inf):
+            planner = self._planner(
+                roster, pods, lambda pod: None if pod.uid in followers else wait.offers.of(group, pod)
+            )
+            if plan := planner.plan(self.holds.view(self._cache, roster)):
+                wait.asked_at = None
+                self._launcher.begin(roster, plan)
+                return True
+        # An offer is as old as the member's last try, and room may have come free since.
+        is_first = wait.asked_at is None
+        wait.asked_at = now if wait.asked_at is None else wait.asked_at
+        stale = wait.offers.lacking(group, leaders, wait.asked_at)
+        if not stale or now - wait.asked_at > _RIGHT_OF_WAY_SECONDS:
+            return False
+        for pod in stale if is_first else ():
+            self.writer.wake(pod)
+        wait.tried = None
+        return True
+
+    def _on_launched(self, roster: Roster, launch: Launch) -> None:
+        key = roster.group.key
+        self._attention.add(key)
+        self.results["broken" if launch.failure else "bound"] += 1
+        if launch.failure:
+            wait = self._wait(key)
+            wait.why, wait.told, wait.offers = launch.failure, "", Offers()
+            wait.rest(self._clock())
+            self._steward.tell(roster, "PlanBroken", f"planning again: {launch.failure}", warning=True)
+        else:
+            self._waits[key] = Wait(self._wait(key).offers)
+            nodes = len({slot.node for slot in launch.plan})
+            self._steward.tell(roster, "Scheduled", f"members bound: {len(launch.plan):,}; nodes: {nodes:,}")
+
+    def _report(self, roster: Roster, wait: Wait, find: Callable[[], Sequence[Shortfall]]) -> None:
+        """Ever more rarely, and not in the first second, in which its pods are still being created."""
+        now = self._clock()
+        wait.tells_from = now + 1 if wait.tells_from is None else wait.tells_from
+        if not wait.has_come(wait.tells_from, now):
+            return
+        wait.why = "; ".join(each.message for each in find())
+        if wait.why != wait.told:
+            wait.told, wait.tellings = wait.why, wait.tellings + 1
+            self._steward.tell(roster, "Unschedulable", wait.why, warning=True)
+        wait.tells_from = now + max(
+            2 ** min(wait.tellings, 7) / 2, (self._clock() - now) * 10 * len(self._waits)
+        )

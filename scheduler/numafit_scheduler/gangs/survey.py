@@ -1,0 +1,202 @@
+"""The cluster as a planner sees it: the cache, less pods that would go, and with some that are to come."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from functools import lru_cache
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from numafit import eligibility
+from numafit.admission import Admitted, Verdict, outcomes
+from numafit.demand import Demand
+from numafit_scheduler import order, room
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.index import Index, Likeness
+from numafit_scheduler.objects import PodRecord
+
+_MANY = 1 << 30
+# Past this many ways in which a kubelet may serve a pod, nothing more is promised on that node.
+_MOST_OUTCOMES = 32
+_NOBODY: frozenset[str] = frozenset()
+
+
+class _Memo(Struct):
+    states: dict[tuple[str, frozenset[str] | None], Sequence[Likeness]] = {}
+    free: dict[str, int] = {}
+
+
+class Survey(Struct, frozen=True):
+    """It holds only until the cache next changes."""
+
+    cache: Cache
+    names: Collection[str]
+    """The nodes that may be used."""
+    absent: Mapping[str, frozenset[str]] = {}
+    """By node, the UIDs of pods that are taken to have gone."""
+    guests: Mapping[str, Sequence[Demand]] = {}
+    """By node, the pods for which room is kept."""
+    memo: _Memo = field(default_factory=_Memo)
+
+    def within(self, names: Collection[str]) -> "Survey":
+        return replace(self, names=names)
+
+    def only(self, name: str) -> "Survey":
+        """For questions about that node alone."""
+        return replace(self, names=(name,), absent={name: self.absent[name]} if name in self.absent else {})
+
+    def without(self, pods: Iterable[PodRecord]) -> "Survey":
+        gone: dict[str, set[str]] = {}
+        for pod in pods:
+            gone.setdefault(pod.node or "", set()).add(pod.uid)
+        more = {node: self.absent.get(node, _NOBODY) | uids for node, uids in gone.items()}
+        return replace(self, absent={**self.absent, **more})
+
+    def residents(self, name: str) -> list[PodRecord]:
+        book, gone = self.cache.books.get(name), self.absent.get(name, _NOBODY)
+        return [pod for uid, pod in book.pods.items() if uid not in gone] if book else []
+
+    def requested(self, name: str) -> Mapping[str, int]:
+        book = self.cache.books.get(name)
+        if name not in self.absent and name not in self.guests:
+            return book.requested if book else {}
+        demands = list(self.guests.get(name, ()))
+        if book:
+            gone = self.absent.get(name, _NOBODY)
+            everyone = book.in_flight | book.reserved | book.pods
+            demands += [each.demand for uid, each in everyone.items() if uid not in gone]
+        return eligibility.summed(demands)
+
+    def states(self, name: str) -> Sequence[Likeness]:
+        """Each state in which the kubelet may meet the next pod. Empty if they are not known."""
+        gone, book = self.absent.get(name), self.cache.books.get(name)
+        if gone and book:
+            # The going of a pod that holds nothing changes no state.
+            gone = gone.difference([u for u, pod in book.pods.items() if not pod.demand.may_need_alignment])
+        if (name, gone) not in self.memo.states:
+            self.memo.states[name, gone] = self._states(name, gone)
+        return self.memo.states[name, gone]
+
+    def _states(self, name: str, gone: frozenset[str] | None) -> Sequence[Likeness]:
+        index = self.cache.index
+        if name not in index.nodes:
+            return ()
+        book = self.cache.books[name]
+        if gone is None:
+            states = list(dict.fromkeys([book.steps[0], *order.after_departures(index, book)]))
+        else:
+            states = [order.without(index, book, gone)]
+        claims = [c.demand for uid, c in (book.in_flight | book.reserved).items() if uid not in (gone or ())]
+        for demand in (*claims, *self.guests.get(name, ())):
+            states = following(index, states, demand, by_locality=True)
+        return states
+
+    def ceilings(self, demand: Demand, names: Iterable[str]) -> dict[str, int]:
+        """For each node that may take any, the most such pods that plain counts allow."""
+        nodes, facts = self.cache.index.nodes, self.cache.facts
+        wanted = [pair for pair in (*demand.requests, (eligibility.PODS, 1)) if pair[1]]
+        aligned, found = demand.may_need_alignment, {}
+        for name in names:
+            most = _MANY
+            if aligned:
+                if (likeness := nodes.get(name)) is None:
+                    continue
+                # What a node is like without some pods is costly to find, and an empty one is a bound too.
+                before = _empty(likeness.room.hardware) if name in self.absent else likeness.room
+                if not (most := _ceiling(before, demand)):
+                    continue
+            allocatable, requested = facts[name].allocatable, self.requested(name)
+            for resource, amount in wanted:
+                if (fit := (allocatable.get(resource, 0) - requested.get(resource, 0)) // amount) < most:
+                    most = fit
+            if most > 0:
+                found[name] = most
+        return found
+
+    def could_hold(self, name: str, demand: Demand) -> bool:
+        """False if the node's zones are too small for the pod, whoever goes."""
+        if not demand.may_need_alignment:
+            return True
+        likeness = self.cache.index.nodes.get(name)
+        return bool(likeness and _ceiling(_empty(likeness.room.hardware), demand))
+
+    def free(self, resource: str) -> int:
+        """In all nodes that are not cordoned, whether or not they may be used."""
+        facts = self.cache.facts
+        plain = replace(self, absent={})
+
+        def on(view: Survey, names: Iterable[str]) -> int:
+            open_ones = (name for name in names if eligibility.CORDON not in facts[name].taints)
+            return sum(
+                max(facts[name].allocatable.get(resource, 0) - view.requested(name).get(resource, 0), 0)
+                for name in open_ones
+            )
+
+        if resource not in self.memo.free:
+            self.memo.free[resource] = on(plain, facts)
+        changed = self.absent.keys() & facts.keys()
+        return self.memo.free[resource] + on(self, changed) - on(plain, changed)
+
+
+def of(
+    cache: Cache, closed: Set[str] = _NOBODY, guests: Mapping[str, Sequence[Demand]] | None = None
+) -> Survey:
+    return Survey(cache, cache.facts.keys() - closed if closed else cache.facts.keys(), {}, guests or {})
+
+
+def after_departures(view: Survey) -> Survey:
+    """Once the pods that are on their way out have gone."""
+    absent = {}
+    for name, book in view.cache.books.items():
+        leaving = {uid for uid, pod in book.pods.items() if pod.terminating}.union(order.leavers(book))
+        if leaving:
+            absent[name] = frozenset(leaving)
+    return replace(view, absent=absent)
+
+
+def verdicts(index: Index, states: Iterable[Likeness], demand: Demand, *, by_locality: bool) -> list[Verdict]:
+    """All that a kubelet in one of these states may do with the pod. Empty if that is too much to follow."""
+    found: list[Verdict] = []
+    for likeness in states:
+        verdict = index.admit(likeness, demand)
+        if isinstance(verdict, Admitted) and verdict.varies:
+            each = outcomes(likeness.state, demand, by_locality=by_locality)
+            found += itertools.islice(each, _MOST_OUTCOMES + 1)
+        else:
+            found.append(verdict)
+        if len(found) > _MOST_OUTCOMES:
+            return []
+    return found
+
+
+def following(
+    index: Index, states: Sequence[Likeness], demand: Demand, *, by_locality: bool
+) -> list[Likeness]:
+    """The states in which the pod may leave the node. Empty if they are not known."""
+    found = verdicts(index, states, demand, by_locality=by_locality)
+    admitted = [each for each in found if isinstance(each, Admitted)]
+    # Init containers often wait for the other members, so the memory that they hold may never come free.
+    if not found or any(each.lingers for each in admitted):
+        return []
+    after = [index.likeness(each.next_state) for each in admitted]
+    if len(admitted) < len(found):
+        after += [index.after(state, demand) for state in states]
+    return list(dict.fromkeys(after))
+
+
+@lru_cache(maxsize=8192)
+def _empty(hardware: room.Hardware) -> room.Room:
+    return room.Room(hardware, hardware.capacity)
+
+
+@lru_cache(maxsize=16384)
+def _ceiling(before: room.Room, demand: Demand) -> int:
+    wanted = room.need(before.hardware, demand)
+    if not room.allows(before, wanted):
+        return 0
+    if not (any(wanted.total) and before.hardware.kind.regular):
+        return _MANY
+    zones = before.free if wanted.total in wanted.in_one_zone else [map(sum, zip(*before.free, strict=True))]
+    return sum(
+        min(have // want for have, want in zip(zone, wanted.total, strict=True) if want) for zone in zones
+    )
