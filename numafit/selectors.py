@@ -1,8 +1,8 @@
 """Label selectors, as the API and as kubectl spell them."""
 
 import re
-from functools import lru_cache
 
+from numafit import memo
 from numafit.podspec import LabelSelector, Requirement
 from numafit.text import quoted
 
@@ -46,7 +46,7 @@ def parse(text: str) -> Selector:
     return tuple(rules)
 
 
-@lru_cache(maxsize=16384)
+@memo.passing(maxsize=16384)
 def selects(selector: Selector, labels: Labels) -> bool:
     values = dict(labels)
     return all(holds(rule, values.get(rule.key)) for rule in selector)

@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from numafit import selectors
+from numafit import memo, selectors
 from numafit.podspec import PodAffinity, PodSpec, Port, Requirement
 from numafit.selectors import Labels, Selector
 
@@ -95,7 +94,7 @@ def of(namespace: str, labels: Mapping[str, str], owner: Owner | None, spec: Pod
     )
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def _first_seen(value: object) -> object:
     return value
 

@@ -22,6 +22,7 @@ INIT_CONTAINER = "init"
 # A node holds about five.
 _PODS_PER_NODE = 6
 _MEAN_GAP_SECONDS = 0.7
+_GANG_SIZES = (2, 3)
 
 
 def manifest(name: str, rng: Random) -> Json:
@@ -93,8 +94,15 @@ class Churn:
                 self._cluster.api.delete(f"{PODS}/{pod.name}", version=None if pod.node else pod.version)
                 self._leaving.add(pod.name)
                 self._diary.note(f"{pod.name} deleted", quiet=True)
-        for _ in range(arrivals):
-            self._cluster.api.create(PODS, manifest(f"soak-{next(self._numbers)}", self._shapes))
+        batch = [manifest(f"soak-{next(self._numbers)}", self._shapes) for _ in range(arrivals)]
+        if arrivals in _GANG_SIZES and self._rng.random() < 0.5:
+            gang = {
+                "numafit.io/gang-name": batch[0]["metadata"]["name"],
+                "numafit.io/gang-size": str(arrivals),
+            }
+            batch = [each | {"metadata": each["metadata"] | {"annotations": gang}} for each in batch]
+        for each in batch:
+            self._cluster.api.create(PODS, each)
 
     def _end(self, name: str, node: Node) -> bool:
         """Only a pod whose app containers run: otherwise the kubelet would go on to start them."""

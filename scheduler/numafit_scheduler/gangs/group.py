@@ -3,12 +3,11 @@
 import enum
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from numafit import selectors, settings
+from numafit import memo, selectors, settings
 from numafit.demand import Amounts
 from numafit.errors import InputError
 from numafit.selectors import Labels, Selector
@@ -115,7 +114,7 @@ def membership(
     return shared(Membership(key, tuple((k, annotations[k]) for k in _ON_TEMPLATES if k in annotations)))
 
 
-@lru_cache(maxsize=1024)
+@memo.passing(maxsize=1024)
 def from_template(member: Membership) -> Group:
     annotations = dict(member.annotations)
     try:

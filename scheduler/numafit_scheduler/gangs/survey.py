@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from numafit import eligibility
+from numafit import eligibility, memo
 from numafit.admission import Admitted, Verdict, outcomes
 from numafit.demand import Demand
 from numafit_scheduler import order, room
@@ -189,7 +189,7 @@ def _empty(hardware: room.Hardware) -> room.Room:
     return room.Room(hardware, hardware.capacity)
 
 
-@lru_cache(maxsize=16384)
+@memo.passing(maxsize=16384)
 def _ceiling(before: room.Room, demand: Demand) -> int:
     wanted = room.need(before.hardware, demand)
     if not room.allows(before, wanted):
