@@ -14,6 +14,7 @@ from numafit_cli.output import Format, FormatOption, print_json
 from numafit_scheduler.settings import Strategy
 
 if TYPE_CHECKING:
+    from numafit_scheduler.simulation.gangs import Spans
     from numafit_scheduler.simulation.run import Comparison, Outcome, Scenario
 
 
@@ -31,8 +32,13 @@ def command(
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also draw the run, as SVG.")
     ] = None,
     output: FormatOption = Format.TEXT,
+    gangs: Annotated[
+        int, typer.Option(min=0, max=1_000_000, help="Also mix in so many gangs, and count their racks.")
+    ] = 0,
+    rack_size: Annotated[int, typer.Option(min=1, max=100_000, help="Nodes in a rack, for --gangs.")] = 16,
 ) -> None:
     """Compare numafit with a model of the stock scheduler on virtual nodes. Needs no cluster."""
+    from numafit_scheduler.simulation import gangs as racks
     from numafit_scheduler.simulation import plot as plots
     from numafit_scheduler.simulation.run import Scenario
 
@@ -41,13 +47,16 @@ def command(
     if plot and not plot.parent.is_dir():
         raise InputError(f"--plot: there is no folder {plot.parent}")
     result = _compare(Scenario(nodes, pods, seed, machine, policy, mix, strategy))
+    spans = racks.compare(result.scenario, gangs, rack_size) if gangs else None
     if output is Format.JSON:
         document = msgspec.to_builtins(result)
         for scheduler in ("stock", "numafit"):
             del document[scheduler]["history"]
-        print_json(document)
+        print_json(document | ({"gangs": msgspec.to_builtins(spans)} if spans else {}))
     else:
         typer.echo(_table(result))
+        if spans:
+            typer.echo(_gang_table(spans))
     if not (result.stock.churn_pods and result.numafit.churn_pods):
         typer.echo(
             "numafit: the cluster never filled under at least one scheduler, whose use is therefore that at "
@@ -86,6 +95,27 @@ def _table(result: "Comparison") -> str:
             "",
             f"{'':24}{'stock':>18}{'numafit':>18}",
             *(f"{label:24}{stock[label]:>18}{numafit[label]:>18}" for label in stock),
+        ]
+    )
+
+
+def _gang_table(spans: "Spans") -> str:
+    left, right = (
+        {
+            "Placed whole": f"{each.placed:,}",
+            "Racks a gang, mean": f"{each.mean_racks:.2f}" if each.placed else "-",
+            "Racks a gang, most": f"{each.most_racks:,}" if each.placed else "-",
+            "In one rack": f"{each.in_one_rack:,}",
+        }
+        for each in (spans.pod_by_pod, spans.planned)
+    )
+    return "\n".join(
+        [
+            "",
+            f"{spans.count:,} gangs among those pods, {spans.rack_size:,} nodes a rack",
+            "",
+            f"{'':24}{'pod by pod':>18}{'planned':>18}",
+            *(f"{label:24}{left[label]:>18}{right[label]:>18}" for label in left),
         ]
     )
 

@@ -10,7 +10,6 @@ from numafit.admission import Admitted
 from numafit.demand import Demand
 from numafit.podspec import Port
 from numafit_scheduler import traits
-from numafit_scheduler.gangs import spots, survey
 from numafit_scheduler.gangs.group import NUMA, SWITCH, Wishes
 from numafit_scheduler.gangs.hierarchy import Hierarchy
 from numafit_scheduler.gangs.kinds import Kind
@@ -50,6 +49,9 @@ class Terms(Struct, frozen=True):
     railed: Set[str] = frozenset()
     """The resources that have rails."""
 
+    def needs_rails(self, kind: Kind) -> bool:
+        return any(amount and name in self.railed for name, amount in kind.demand.requests)
+
 
 class _Bench:
     """One node, with the members that it has been given."""
@@ -66,15 +68,13 @@ class _Bench:
         if self._states is None:
             self._states = self._view.states(self._name)
         if demand := self._unapplied:
-            index = self._view.cache.index
-            self._states = survey.following(index, self._states, demand, by_locality=self._by_locality)
+            self._states = self._view.following(self._states, demand, by_locality=self._by_locality)
             self._unapplied = None
         return self._states
 
-    def results(self, demand: Demand) -> list[Admitted]:
-        index = self._view.cache.index
-        found = survey.verdicts(index, self.states(), demand, by_locality=self._by_locality)
-        return [each for each in found if isinstance(each, Admitted)]
+    def spots(self, demand: Demand) -> list[Spot]:
+        """One for each outcome. Empty if they cannot be followed."""
+        return self._view.spots(self.states(), demand, by_locality=self._by_locality)
 
     def take(self, kind: Kind) -> None:
         for resource, amount in (*kind.demand.requests, (eligibility.PODS, 1)):
@@ -85,15 +85,11 @@ class _Bench:
 
 
 class Draft:
-    """`spent` are the rails that have been tried for this group, and found too scarce."""
-
-    def __init__(self, view: Survey, terms: Terms, spent: Set[Rails] = frozenset()) -> None:
+    def __init__(self, view: Survey, terms: Terms) -> None:
         self.slots: list[Slot] = []
-        self.first_rails: Rails | None = None
-        """Those that this draft has chosen."""
         self.crowd: Counter[tuple[str, Hashable]] = Counter()
         """The members of each role in each domain of the wished level."""
-        self._view, self._terms, self._spent = view, terms, spent
+        self._view, self._terms = view, terms
         self._wishes = wishes = terms.wishes
         self._neighbours = Neighbours(terms.census, view.absent)
         self._benches: dict[str, _Bench] = {}
@@ -124,12 +120,14 @@ class Draft:
                 return objection
         bench.take(kind)
         self._neighbours.add(kind.traits, node)
-        rails = spot.rails if self._wishes.same_rails else ()
-        if rails and not self._rails:
-            self.first_rails = rails
         self._settle(kind.role, name, spot)
-        self.slots.append(Slot(kind, name, rails))
+        self.slots.append(Slot(kind, name, spot.rails if self._wishes.same_rails else ()))
         return None
+
+    def first_rails(self, kind: Kind, name: str) -> Rails:
+        """Those of the first member on that node, if they are known."""
+        spot = self._spot(kind, _Bench(self._view, name, by_locality=False))
+        return spot.rails if spot else ()
 
     def _objection(self, kind: Kind, name: str) -> str | None:
         wishes, node = self._wishes, self._view.cache.facts.get(name)
@@ -172,7 +170,7 @@ class Draft:
         if not kind.demand.may_need_alignment:
             return Spot()
         wishes = self._wishes
-        found = [spots.of(result.next_state, result.holding) for result in bench.results(kind.demand)]
+        found = bench.spots(kind.demand)
         seen = {(wishes.same_rails and s.rails, self._minds_parts and s.at(wishes.level)) for s in found}
         return found[0] if len(seen) == 1 else None
 
@@ -180,14 +178,11 @@ class Draft:
         if not self._wishes.same_rails:
             return None
         if not spot.rails:
-            needs_rails = any(amount and name in self._terms.railed for name, amount in kind.demand.requests)
-            return "the node publishes no rails" if needs_rails else None
+            return "the node publishes no rails" if self._terms.needs_rails(kind) else None
         if not all(spot.rails):
             return "it would get an HCA that is on no rail"
-        others = next((each for each in self._rails.values() if not _nested(each, spot.rails)), None)
-        if others or (not self._rails and spot.rails in self._spent):
-            wanted = f", and the others {', '.join(others)}" if others else ""
-            return f"it would get the rails {', '.join(spot.rails)}{wanted}"
+        if others := next((each for each in self._rails.values() if not _nested(each, spot.rails)), None):
+            return f"it would get the rails {', '.join(spot.rails)}, and the others {', '.join(others)}"
         return None
 
     def _misplaced(self, kind: Kind, name: str, spot: Spot) -> str | None:

@@ -7,7 +7,7 @@ apart by labels that cut across each other. Else it is a heuristic.
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -48,6 +48,10 @@ class _Search(Struct, frozen=True):
     counts: Mapping[Kind, int]
     fixed: Plan
     tolls: Tolls | None
+    whole: bool
+    """Only a place for every member is of interest."""
+    rails: dict[str, Rails] = {}
+    """By node, as far as they have been worked out."""
 
 
 class Planner:
@@ -83,7 +87,7 @@ class Planner:
         """`fixed` are slots that must stay. With `tolls`, cheap nodes come before any preferred placement."""
         if not self.kinds or self.lack(view):
             return None
-        search = self._search(view, fixed, tolls)
+        search = self._search(view, fixed, tolls, whole=True)
         widest = self._widest()
         narrowest = (
             widest if self.wishes.spread or tolls is not None else self.hierarchy.depth(self.wishes.level)
@@ -112,8 +116,8 @@ class Planner:
 
     def nearest(self, view: Survey) -> tuple[Draft, Sequence[str]]:
         """For a group that has no plan: as much of one as there is, and the nodes that it was made on."""
-        search = self._search(view, (), None)
-        domains = self._domains(search, self._widest(), whole=False)[:_TRIES]
+        search = self._search(view, (), None, whole=False)
+        domains = self._domains(search, self._widest())[:_TRIES]
         drafts = [(self._fill(search, names), names) for names in domains]
         return max(drafts, key=lambda pair: len(pair[0].slots), default=(Draft(view, self.terms), []))
 
@@ -125,8 +129,7 @@ class Planner:
         is_doubted = self.hierarchy.label(wishes.level, known) is None
         if is_doubted and not any(self.hierarchy.domain(name, wishes.level) for name in view.cache.facts):
             return f"no node has the label {self.hierarchy.levels[self.hierarchy.depth(wishes.level) - 1]}"
-        wanted = {name for kind in self.kinds for name, amount in kind.demand.requests if amount}
-        if wishes.same_rails and not self.bound and wanted.isdisjoint(self.terms.railed):
+        if wishes.same_rails and not (self.bound or any(map(self.terms.needs_rails, self.kinds))):
             return "it wants the same rails, but asks for no resource for which an agent publishes rails"
         for name, amount in () if self.bound else self.group.resources:
             if (free := view.free(name)) < amount:
@@ -165,18 +168,18 @@ class Planner:
         wishes = self.wishes
         return self.hierarchy.depth(wishes.level) if wishes.required and not wishes.spread else 0
 
-    def _search(self, view: Survey, fixed: Plan, tolls: Tolls | None) -> _Search:
+    def _search(self, view: Survey, fixed: Plan, tolls: Tolls | None, *, whole: bool) -> _Search:
         taken = Counter(slot.kind for slot in fixed)
         counts = {kind: len(kind.members) - taken[kind] for kind in self.kinds}
-        return _Search(view, self.rooms(view), counts, fixed, tolls)
+        return _Search(view, self.rooms(view), counts, fixed, tolls, whole)
 
     def _nodes(self, slots: Iterable[Slot]) -> list[str]:
         """Of these slots, and of the members that are bound."""
         return [*(peer.node for peer in self.terms.peers), *(slot.node for slot in slots)]
 
-    def _domains(self, search: _Search, depth: int, *, whole: bool = True) -> list[list[str]]:
-        """The nodes of each domain, the smallest first. With `whole`, of those whose ceilings hold all."""
-        hierarchy, rooms = self.hierarchy, search.rooms
+    def _domains(self, search: _Search, depth: int) -> list[list[str]]:
+        """The nodes of each domain, the smallest first."""
+        hierarchy, rooms, whole = self.hierarchy, search.rooms, search.whole
         usable = list(dict.fromkeys(name for room in rooms.values() for name in room))
         if whole and depth > len(hierarchy.levels):
             for kind, n in search.counts.items():
@@ -216,28 +219,41 @@ class Planner:
 
     def _fill(self, search: _Search, names: Sequence[str]) -> Draft:
         """The fullest draft on these nodes."""
-        best = None
+        best = Draft(search.view, self.terms)
         orders = [self.kinds, _in_order(self.kinds, largest_first=False)][: 1 + (len(self.kinds) > 1)]
-        for kinds in orders:
-            spent: set[Rails] = set()
-            while True:
-                draft = Draft(search.view, self.terms, frozenset(spent))
-                if any(draft.place(slot.kind, slot.node) for slot in search.fixed):
-                    return Draft(search.view, self.terms)
-                for kind in kinds:
-                    room = search.rooms[kind]
-                    self._place_all(draft, search, kind, {name: room[name] for name in names if name in room})
-                if best is None or len(draft.slots) > len(best.slots):
-                    best = draft
-                if len(draft.slots) == self._size:
-                    return draft
-                if draft.first_rails is None or search.fixed:
-                    break
-                spent.add(draft.first_rails)
-        assert best
+        for rooms, kinds in itertools.product(self._by_rails(search, names), orders):
+            draft = Draft(search.view, self.terms)
+            if any(draft.place(slot.kind, slot.node) for slot in search.fixed):
+                break
+            for kind in kinds:
+                self._place_all(draft, search, kind, rooms[kind])
+            best = max(best, draft, key=lambda each: len(each.slots))
+            if len(best.slots) == self._size:
+                break
         return best
 
-    def _place_all(self, draft: Draft, search: _Search, kind: Kind, room: dict[str, int]) -> None:
+    def _by_rails(self, search: _Search, names: Sequence[str]) -> list[Rooms]:
+        """The rooms on these nodes, once for each choice of rails that is still open to the group."""
+        rooms = {kind: {n: room[n] for n in names if n in room} for kind, room in search.rooms.items()}
+        lead = next(filter(self.terms.needs_rails, self.kinds), None)
+        if lead is None or search.fixed or any(peer.spot.rails for peer in self.terms.peers):
+            return [rooms]
+        probe, choices = Draft(search.view, self._lone_terms), defaultdict[Rails, dict[str, int]](dict)
+        for name, count in rooms[lead].items():
+            if name not in search.rails:
+                search.rails[name] = probe.first_rails(lead, name)
+            choices[search.rails[name]][name] = count
+        choices.pop((), None)
+        wanted = search.counts[lead] if search.whole else 0
+        ample = [room for room in choices.values() if sum(room.values()) >= wanted]
+
+        def rank(room: Mapping[str, int]) -> tuple[float, int]:
+            # The commonest rails leave the most choice of nodes.
+            return self._rank(search, list(room))[1], -len(room)
+
+        return [{**rooms, lead: room} for room in sorted(ample, key=rank)]
+
+    def _place_all(self, draft: Draft, search: _Search, kind: Kind, room: Mapping[str, int]) -> None:
         goal = len(draft.slots) + search.counts[kind]
         for name, count in search.tolls.free.get(kind, {}).items() if search.tolls else ():
             limit = min(goal, len(draft.slots) + count) if name in room else 0

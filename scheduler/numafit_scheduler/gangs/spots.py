@@ -1,9 +1,11 @@
 """Where inside its node a pod lands. That is for the kubelet to choose, so we only pick nodes by it."""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from numafit.admission import Admitted
-from numafit.node import Holding, NodeState
+from numafit.node import CpuLayout, Holding, NodeState
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs.group import NUMA
 from numafit_scheduler.objects import PodRecord
@@ -22,7 +24,8 @@ class Spot(Struct, frozen=True):
 
 def of(state: NodeState, holding: Holding) -> Spot:
     zones = {zone for block in holding.memory for zone in block.numa}
-    zones.update(core.numa for core in state.cpus.cores if not holding.cpus.isdisjoint(core.cpus))
+    homes = _zone_of_cpu(state.cpus)
+    zones.update([homes[cpu] for cpu in holding.cpus if cpu in homes])
     held = {(resource, device): slots for resource, device, slots in holding.devices}
     switches: set[int] = set()
     rails: list[str] = []
@@ -33,6 +36,11 @@ def of(state: NodeState, holding: Holding) -> Spot:
                 switches.update([resource.wiring.places[position][1]] if resource.wiring else ())
                 rails += resource.rails[position : position + 1] * slots
     return Spot(frozenset(zones), frozenset(switches), tuple(sorted(rails)))
+
+
+@lru_cache(maxsize=256)
+def _zone_of_cpu(layout: CpuLayout) -> dict[int, int]:
+    return {cpu: core.numa for core in layout.cores for cpu in core.cpus}
 
 
 def of_bound(cache: Cache, pod: PodRecord) -> Spot:

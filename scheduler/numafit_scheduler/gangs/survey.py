@@ -12,6 +12,8 @@ from numafit.admission import Admitted, Verdict, outcomes
 from numafit.demand import Demand
 from numafit_scheduler import order, room
 from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import spots
+from numafit_scheduler.gangs.spots import Spot
 from numafit_scheduler.index import Index, Likeness
 from numafit_scheduler.objects import PodRecord
 
@@ -21,9 +23,14 @@ _MOST_OUTCOMES = 32
 _NOBODY: frozenset[str] = frozenset()
 
 
+_Step = tuple[tuple[Likeness, ...], Demand, bool]
+
+
 class _Memo(Struct):
     states: dict[tuple[str, frozenset[str] | None], Sequence[Likeness]] = {}
     free: dict[str, int] = {}
+    following: dict[_Step, Sequence[Likeness]] = {}
+    spots: dict[_Step, list[Spot]] = {}
 
 
 class Survey(Struct, frozen=True):
@@ -82,14 +89,30 @@ class Survey(Struct, frozen=True):
         if name not in index.nodes:
             return ()
         book = self.cache.books[name]
+        states: Sequence[Likeness]
         if gone is None:
             states = list(dict.fromkeys([book.steps[0], *order.after_departures(index, book)]))
         else:
             states = [order.without(index, book, gone)]
         claims = [c.demand for uid, c in (book.in_flight | book.reserved).items() if uid not in (gone or ())]
         for demand in (*claims, *self.guests.get(name, ())):
-            states = following(index, states, demand, by_locality=True)
+            states = self.following(states, demand, by_locality=True)
         return states
+
+    def following(
+        self, states: Sequence[Likeness], demand: Demand, *, by_locality: bool
+    ) -> Sequence[Likeness]:
+        """The states in which the pod may leave the node. Empty if they are not known."""
+        if (step := (tuple(states), demand, by_locality)) not in self.memo.following:
+            self.memo.following[step] = _following(self.cache.index, *step)
+        return self.memo.following[step]
+
+    def spots(self, states: Sequence[Likeness], demand: Demand, *, by_locality: bool) -> list[Spot]:
+        """Where the pod may land. Empty if that is not known."""
+        if (step := (tuple(states), demand, by_locality)) not in self.memo.spots:
+            admitted = (each for each in _verdicts(self.cache.index, *step) if isinstance(each, Admitted))
+            self.memo.spots[step] = [spots.of(each.next_state, each.holding) for each in admitted]
+        return self.memo.spots[step]
 
     def ceilings(self, demand: Demand, names: Iterable[str]) -> dict[str, int]:
         """For each node that may take any, the most such pods that plain counts allow."""
@@ -154,7 +177,7 @@ def after_departures(view: Survey) -> Survey:
     return replace(view, absent=absent)
 
 
-def verdicts(index: Index, states: Iterable[Likeness], demand: Demand, *, by_locality: bool) -> list[Verdict]:
+def _verdicts(index: Index, states: Iterable[Likeness], demand: Demand, by_locality: bool) -> list[Verdict]:
     """All that a kubelet in one of these states may do with the pod. Empty if that is too much to follow."""
     found: list[Verdict] = []
     for likeness in states:
@@ -169,11 +192,8 @@ def verdicts(index: Index, states: Iterable[Likeness], demand: Demand, *, by_loc
     return found
 
 
-def following(
-    index: Index, states: Sequence[Likeness], demand: Demand, *, by_locality: bool
-) -> list[Likeness]:
-    """The states in which the pod may leave the node. Empty if they are not known."""
-    found = verdicts(index, states, demand, by_locality=by_locality)
+def _following(index: Index, states: Sequence[Likeness], demand: Demand, by_locality: bool) -> list[Likeness]:
+    found = _verdicts(index, states, demand, by_locality)
     admitted = [each for each in found if isinstance(each, Admitted)]
     # Init containers often wait for the other members, so the memory that they hold may never come free.
     if not found or any(each.lingers for each in admitted):
