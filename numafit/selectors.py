@@ -13,10 +13,12 @@ Selector = tuple[Requirement, ...]
 NOTHING: Selector = (Requirement("", "In", ()),)
 
 _KEY = r"(?P<key>[A-Za-z0-9][-\w./]*+)"
+_VALUE = r"\s*+[-\w.]*+\s*+"
 # Possessive throughout, or a long run of blanks would take quadratic time.
 _CLAUSE = re.compile(
     rf"\s*+(?P<absent>!)?\s*+{_KEY}"
-    r"(\s*+(?P<sign>==|=|!=)\s*+(?P<value>[-\w.]*+)|\s++(?P<word>in|notin)\s*+\((?P<values>[-\w.,\s]*+)\))?"
+    r"(\s*+(?P<sign>==|=|!=)\s*+(?P<value>[-\w.]*+)"
+    rf"|\s++(?P<word>in|notin)\s*+\((?P<values>{_VALUE}(?:,{_VALUE})*)\))?"
     r"\s*+(,(?!\Z)|\Z)",
     re.ASCII,
 )

@@ -21,9 +21,10 @@ from numafit_scheduler.gangs.group import Membership
 from numafit_scheduler.traits import Owner, Traits, Wish
 
 
-class _Condition(Struct, frozen=True):
+class _Condition(Struct, frozen=True, rename="camel"):
     type: str = ""
     status: str = ""
+    last_transition_time: str | None = None
 
 
 class _PodStatus(Struct, frozen=True, rename="camel"):
@@ -78,6 +79,8 @@ class PodRecord(Struct, frozen=True, gc=False):
     grace_seconds: int = 30
     wish: Wish | None = None
     """Until it is bound."""
+    ended: str = ""
+    """Of a finished pod: when its conditions last changed."""
 
 
 def pod_record(pod: Pod) -> PodRecord:
@@ -87,6 +90,7 @@ def pod_record(pod: Pod) -> PodRecord:
     if not isinstance(metadata, _LabelledMetadata):
         metadata = _LabelledMetadata(*astuple(metadata))
     owner = next((each for each in metadata.owner_references or () if each.controller), None)
+    finished, conditions = status.phase in ("Succeeded", "Failed"), status.conditions or ()
     return PodRecord(
         uid=metadata.uid,
         namespace=namespace,
@@ -96,9 +100,9 @@ def pod_record(pod: Pod) -> PodRecord:
         scheduler=sys.intern(pod.spec.scheduler_name),
         started=status.start_time is not None,
         terminating=metadata.deletion_timestamp is not None,
-        finished=status.phase in ("Succeeded", "Failed"),
+        finished=finished,
         reason=status.reason,
-        turned_down=_Condition("PodScheduled", "False") in (status.conditions or ()),
+        turned_down=any(each.type == "PodScheduled" and each.status == "False" for each in conditions),
         traits=traits.of(namespace, metadata.labels, owner, pod.spec),
         created=sys.intern(metadata.creation_timestamp or ""),
         running=status.phase == "Running",
@@ -107,6 +111,7 @@ def pod_record(pod: Pod) -> PodRecord:
         provisional=metadata.annotations.get(group.PROVISIONAL),
         grace_seconds=30 if (grace := pod.spec.termination_grace_period_seconds) is None else grace,
         wish=None if pod.spec.node_name else Wish(pod.wishes, status.nominated_node_name),
+        ended=max((each.last_transition_time or "" for each in conditions), default="") if finished else "",
     )
 
 

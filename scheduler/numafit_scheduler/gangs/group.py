@@ -8,11 +8,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from numafit import selectors, settings
+from numafit import limits, selectors, settings
 from numafit.demand import Amounts
 from numafit.errors import InputError
 from numafit.selectors import Labels, Selector
-from numafit.text import quoted
+from numafit.text import printable, quoted
 from numafit_scheduler.settings import LABEL_KEY
 from numafit_scheduler.traits import Owner, shared
 
@@ -30,9 +30,9 @@ PROVISIONAL = "numafit.io/gang-bound-at"
 
 NODE, NUMA, SWITCH = "node", "numa", "switch"
 DEFAULT_TIMEOUT_SECONDS = 60
-_ON_TEMPLATES = (SIZE, NAME, TIMEOUT, ROLES, PACK, SPREAD, STRICTNESS, SAME_RAILS)
-_MOST_ROLES = 32
-_MOST_ROLE_BYTES = 16384
+ON_TEMPLATES = (SIZE, NAME, TIMEOUT, ROLES, PACK, SPREAD, STRICTNESS, SAME_RAILS)
+_LONGEST_FAULT = 200
+_A_ROLE = """[{name: worker, selector: "role=worker", min: 3}]"""
 
 
 class Source(enum.StrEnum):
@@ -96,7 +96,7 @@ class Group(Struct, frozen=True):
 class _Role(Struct, frozen=True):
     name: str
     selector: str
-    min: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 1
+    min: Annotated[int, Meta(ge=0, le=limits.GANG_SIZE)] = 1
 
 
 def membership(
@@ -106,13 +106,19 @@ def membership(
         return shared(Membership(Key(namespace, name, Source.POD_GROUP)))
     if not annotations.keys() & (SIZE, NAME, ROLES):
         return None
-    key = Key(namespace, annotations.get(NAME, "")[:253], Source.TEMPLATE)
+    key = Key(namespace, annotations.get(NAME, "").strip()[:253], Source.TEMPLATE)
     if owner and not key.name:
         # A rollout brings too few pods at a time for a gang of their own, so they join the Deployment's.
         revision = labels.get("pod-template-hash") if owner.kind == "ReplicaSet" else None
         name = owner.name.removesuffix(f"-{revision}") if revision else owner.name
         key = Key(namespace, name, Source.TEMPLATE, "" if revision else owner.uid)
-    return shared(Membership(key, tuple((k, annotations[k]) for k in _ON_TEMPLATES if k in annotations)))
+    return shared(Membership(key, tuple((k, annotations[k]) for k in ON_TEMPLATES if k in annotations)))
+
+
+def idle(labels: Mapping[str, str], annotations: Mapping[str, str]) -> list[str]:
+    """A pod's annotations about gangs that have no effect."""
+    forms_one = not labels.get(POD_GROUP_LABEL) and annotations.keys() & (SIZE, NAME, ROLES)
+    return [] if forms_one else [key for key in ON_TEMPLATES if key in annotations]
 
 
 @lru_cache(maxsize=1024)
@@ -123,6 +129,8 @@ def from_template(member: Membership) -> Group:
             raise InputError(f"a pod with no controller needs the annotation {NAME}")
         if SIZE not in annotations and ROLES not in annotations:
             raise InputError(f"the annotation {NAME} needs {SIZE} or {ROLES} beside it")
+        if SIZE not in annotations and not roles(annotations):
+            raise InputError(f"the annotation {ROLES} names no role, and there is no {SIZE}")
         minimum = _count(SIZE, annotations.get(SIZE, "1"))
         timeout = _count(TIMEOUT, annotations.get(TIMEOUT, str(DEFAULT_TIMEOUT_SECONDS)))
         return Group(member.key, minimum, roles(annotations), wishes(annotations), timeout_seconds=timeout)
@@ -133,16 +141,26 @@ def from_template(member: Membership) -> Group:
 def roles(annotations: Mapping[str, str]) -> tuple[Role, ...]:
     """Raises InputError."""
     text = annotations.get(ROLES, "").encode(errors="replace")
-    if len(text) > _MOST_ROLE_BYTES:
-        raise InputError(f"the annotation {ROLES} is longer than {_MOST_ROLE_BYTES:,} bytes")
-    given = settings.parse_list(text, _Role, source=ROLES)
-    names = [role.name for role in given]
-    if len(names) > _MOST_ROLES or len(set(names)) < len(names) or not all(names):
-        raise InputError(f"the annotation {ROLES} may have up to {_MOST_ROLES} roles, each with its own name")
     try:
+        limits.check(len(text), limits.ROLES_BYTES, "bytes")
+        # YAML would take the first clause for a tag, and drop it.
+        if re.search(rb"selector:\s++!", text):
+            raise ValueError("a selector that begins with ! needs quotes")
+        given = settings.parse_list(text, _Role, source="")
+        limits.check(len(given), limits.ROLES, "roles")
+        names = [role.name for role in given]
+        for name in names:
+            limits.check(len(name), limits.ROLE_NAME, "characters in a role's name")
+            if names.count(name) > 1:
+                raise ValueError(f"two roles have the name {quoted(name)}")
         return tuple(Role(role.name, selectors.parse(role.selector), role.min) for role in given)
+    except InputError as error:
+        # An event is one short line, so it gets the first fault.
+        first = re.sub("^:(?=[0-9])", "line ", str(error).partition("\n")[0]).removeprefix(": ")
+        fault = f"{printable(first)[:_LONGEST_FAULT]} (the form is {_A_ROLE})"
     except ValueError as error:
-        raise InputError(f"the annotation {ROLES} is not valid: {error}") from None
+        fault = str(error)
+    raise InputError(f"the annotation {ROLES} is not valid: {fault}")
 
 
 def wishes(annotations: Mapping[str, str]) -> Wishes:
@@ -154,6 +172,7 @@ def wishes(annotations: Mapping[str, str]) -> Wishes:
     if required and not given:
         raise InputError(f"{STRICTNESS}: required needs a level in {PACK} or {SPREAD}")
     key, level = next(iter(given.items()), (PACK, SWITCH))
+    level = level.lower() if level.lower() in (NODE, NUMA, SWITCH) else level
     if not LABEL_KEY.fullmatch(level):
         raise InputError(f"the annotation {key} is {quoted(level)}; expected node, numa, switch or a label")
     return Wishes(key == SPREAD, level, required, _word(annotations, SAME_RAILS, ("false", "true")) == "true")
@@ -163,11 +182,13 @@ def _word(annotations: Mapping[str, str], key: str, known: tuple[str, ...]) -> s
     """The first is the default."""
     word = annotations.get(key, "").strip().lower() or known[0]
     if word not in known:
-        raise InputError(f"the annotation {key} is not valid; {settings.suggest(word, known)}")
+        raise InputError(f"the annotation {key} is {quoted(word)}; expected {' or '.join(known)}")
     return word
 
 
 def _count(key: str, text: str) -> int:
-    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,8}\s*", text):
-        raise InputError(f"the annotation {key} is {quoted(text)}; expected a whole number from 1")
-    return int(text)
+    digits = text.strip().lstrip("0")
+    if not (re.fullmatch("[0-9]{1,10}", digits) and int(digits) <= limits.GANG_SIZE):
+        expected = f"a whole number from 1 to {limits.GANG_SIZE:,}"
+        raise InputError(f"the annotation {key} is {quoted(text)}; expected {expected}")
+    return int(digits)

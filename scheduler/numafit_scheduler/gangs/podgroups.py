@@ -1,10 +1,12 @@
 """The PodGroup of scheduler-plugins, as one source of groups."""
 
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from msgspec import Struct, field
 
 from numafit import eligibility
+from numafit.demand import Amounts
 from numafit.errors import InputError
 from numafit.kube.meta import Metadata, Object
 from numafit_scheduler.gangs import group as groups
@@ -12,6 +14,7 @@ from numafit_scheduler.gangs.group import Group, Key, Source
 
 API_VERSION = "scheduling.x-k8s.io/v1alpha1"
 PATH = f"/apis/{API_VERSION}/podgroups"
+NO_CRD = "the cluster has no PodGroup CRD; apply crds/podgroups.yaml"
 
 
 class Status(Struct, frozen=True, rename="camel"):
@@ -27,7 +30,7 @@ class _Metadata(Metadata, frozen=True, rename="camel"):
     creation_timestamp: str | None = None
 
 
-class _Spec(Struct, frozen=True, rename="camel"):
+class Spec(Struct, frozen=True, rename="camel"):
     min_member: int = 1
     min_resources: dict[str, str | int] | None = None
     schedule_timeout_seconds: int | None = None
@@ -35,7 +38,7 @@ class _Spec(Struct, frozen=True, rename="camel"):
 
 class PodGroup(Object, frozen=True):
     metadata: _Metadata
-    spec: _Spec = field(default_factory=_Spec)
+    spec: Spec = field(default_factory=Spec)
     status: Status = Status()
 
 
@@ -46,17 +49,36 @@ class Stored(Struct, frozen=True):
 
 
 def stored(source: PodGroup) -> Stored:
-    metadata, spec = source.metadata, source.spec
-    key, created = Key(metadata.namespace, metadata.name, Source.POD_GROUP), metadata.creation_timestamp or ""
-    timeout = max(spec.schedule_timeout_seconds or 0, 0) or groups.DEFAULT_TIMEOUT_SECONDS
-    try:
-        amounts = eligibility.amounts({name: str(n) for name, n in (spec.min_resources or {}).items()})
-        roles, wishes = groups.roles(metadata.annotations), groups.wishes(metadata.annotations)
-        group = Group(key, max(spec.min_member, 1), roles, wishes, tuple(amounts.items()), timeout, created)
-    except (InputError, ValueError) as error:
-        group = Group(key, max(spec.min_member, 1), created=created, problem=str(error))
+    metadata = source.metadata
+    key = Key(metadata.namespace, metadata.name, Source.POD_GROUP)
+    group = described(key, source.spec, metadata.annotations, metadata.creation_timestamp or "")
     return Stored(group, metadata.uid, source.status)
 
 
+def described(key: Key, spec: Spec, annotations: Mapping[str, str], created: str = "") -> Group:
+    minimum = max(spec.min_member, 1)
+    timeout = max(spec.schedule_timeout_seconds or 0, 0) or groups.DEFAULT_TIMEOUT_SECONDS
+    try:
+        roles, wishes = groups.roles(annotations), groups.wishes(annotations)
+        return Group(key, minimum, roles, wishes, _amounts(spec), timeout, created)
+    except InputError as error:
+        return Group(key, minimum, created=created, problem=str(error))
+
+
+def absent(key: Key) -> str:
+    return f"there is no PodGroup {key.name}"
+
+
+def _amounts(spec: Spec) -> Amounts:
+    try:
+        return tuple(eligibility.amounts({k: str(n) for k, n in (spec.min_resources or {}).items()}).items())
+    except ValueError as error:
+        raise InputError(f"minResources is not valid: {error}") from None
+
+
+def path_in(namespace: str) -> str:
+    return f"/apis/{API_VERSION}/namespaces/{quote(namespace, '')}/podgroups"
+
+
 def path_of(key: Key) -> str:
-    return f"/apis/{API_VERSION}/namespaces/{quote(key.namespace, '')}/podgroups/{quote(key.name, '')}"
+    return f"{path_in(key.namespace)}/{quote(key.name, '')}"

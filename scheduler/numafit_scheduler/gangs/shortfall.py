@@ -8,12 +8,14 @@ from msgspec import Struct
 
 from numafit import eligibility
 from numafit_scheduler.gangs.draft import Draft
+from numafit_scheduler.gangs.group import NUMA, SWITCH
 from numafit_scheduler.gangs.kinds import Kind
 from numafit_scheduler.gangs.planner import Planner
-from numafit_scheduler.gangs.roster import Roster
+from numafit_scheduler.gangs.roster import Lack, Roster
 from numafit_scheduler.gangs.survey import Survey
 
 _NODES_ASKED = 200
+_PARTS = {NUMA: "NUMA zone", SWITCH: "PCIe switch"}
 
 
 class Shortfall(Struct, frozen=True):
@@ -37,9 +39,21 @@ def of_members(roster: Roster) -> list[Shortfall]:
     if roster.group.problem:
         return [Shortfall("", 0, 0, roster.group.problem)]
     return [
-        Shortfall(lack.role, lack.needed, lack.found, f"only {lack.found:,} of its pods can be scheduled yet")
-        for lack in roster.absentees()
+        Shortfall(lack.role, lack.needed, lack.found, _absence(roster, lack)) for lack in roster.absentees()
     ]
+
+
+def _absence(roster: Roster, lack: Lack) -> str:
+    role_of = roster.group.role_of
+    gated = sum(not lack.role or role_of(pod.traits.labels) == lack.role for pod in roster.gated)
+    total = lack.found + gated
+    has = {0: "it has no pods", 1: "it has only 1 pod"}.get(total, f"it has only {total:,} pods")
+    causes = [has] if total < lack.needed else []
+    if gated:
+        causes.append(f"scheduling gates hold back {gated:,} of its pods")
+    if lack.role and (strays := sum(not role_of(pod.traits.labels) for pod in roster.waiting)):
+        causes.append(f"no role selects {strays:,} of the group's pods")
+    return ", and ".join(causes)
 
 
 def of_room(roster: Roster, planner: Planner, view: Survey) -> list[Shortfall]:
@@ -50,13 +64,11 @@ def of_room(roster: Roster, planner: Planner, view: Survey) -> list[Shortfall]:
     placed = Counter(slot.kind for slot in draft.slots)
     stuck = [kind for kind in planner.kinds if placed[kind] < len(kind.members)]
     lucky = [pod for kind in planner.kinds for pod in kind.members[: placed[kind]]]
-    wishes, found = planner.wishes, []
-    scope = f" in one {wishes.level}" if wishes.required and not wishes.spread else ""
+    found = []
     for each in roster.lacks((*roster.bound, *roster.done, *lucky)) if stuck else ():
         kind = next((kind for kind in stuck if kind.role == each.role), stuck[0])
-        cause = (
-            f"room for {each.found:,}{scope}; for the next, {_obstacle(planner, view, draft, kind, names)}"
-        )
+        room = f"room for {each.found:,}{_scope(planner)}; for the next," if each.found else "room for none;"
+        cause = f"{room} {_obstacle(planner, view, draft, kind, names)}"
         found.append(Shortfall(each.role, each.needed, each.found, cause))
     if stuck and not found:
         cause = _obstacle(planner, view, draft, stuck[0], names)
@@ -64,10 +76,23 @@ def of_room(roster: Roster, planner: Planner, view: Survey) -> list[Shortfall]:
     return found or [Shortfall("", 0, 0, "no order was found in which its members all fit")]
 
 
+def _scope(planner: Planner) -> str:
+    """Empty unless the members must share a domain."""
+    wishes = planner.wishes
+    is_confined = wishes.required and not wishes.spread
+    return f" in one {_PARTS.get(wishes.level, wishes.level)}" if is_confined else ""
+
+
 def _obstacle(planner: Planner, view: Survey, draft: Draft, kind: Kind, tried: Sequence[str]) -> str:
     """On the node that comes closest: one whose sums would allow the member, or else the commonest cause."""
     facts, demand = view.cache.facts, kind.demand
     names = dict.fromkeys((*tried, *sorted(view.names)))
+    settled = [*(pod.node or "" for pod in planner.bound), *(slot.node for slot in draft.slots)]
+    is_confined = bool(settled and _scope(planner))
+    if is_confined:
+        # That other domains are not the members' own would explain nothing.
+        domain, level = planner.hierarchy.domain, planner.wishes.level
+        names = {name: None for name in names if domain(name, level) == domain(settled[0], level)}
     allowed = (name for name in names if not planner.excludes(view, kind, name))
     used: dict[str, list[Kind]] = {}
     for slot in draft.slots:
@@ -78,17 +103,19 @@ def _obstacle(planner: Planner, view: Survey, draft: Draft, kind: Kind, tried: S
         requested.update(view.requested(name))
         if (lack := eligibility.eligible(kind.spec, demand, facts[name], requested)) is None:
             if objection := draft.place(kind, name):
-                return objection
+                return f"on {name}, {objection}"
             return "no order was found in which it fits beside the others"
         resource = lack.resource or ""
         free = facts[name].allocatable.get(resource, 0) - requested[resource]
         lacks.setdefault(resource, []).append((free, lack.problem))
     if lacks:
         commonest = sorted(lacks.values(), key=len)[-1]
-        return max(commonest)[1].replace("the node has", "no node has more than")
+        most, problem = max(commonest)
+        nowhere = "no node there has" if is_confined else "no node has"
+        wants, _, has = problem.partition("the node has")
+        return f"{wants}{nowhere} more than{has}" if most > 0 else f"{wants}{nowhere} any free"
     if len(view.names) < len(facts):
         return "the nodes are kept for a group or pod ahead of it"
-    excuses = (eligibility.excluded(kind.spec, facts[name]) for name in names)
-    return next(
-        (f"no node will do; on one, {each.problem}" for each in excuses if each), "there are no nodes"
-    )
+    excuses = ((name, eligibility.excluded(kind.spec, facts[name])) for name in names)
+    worded = (f"every node is ruled out, {name} because {each.problem}" for name, each in excuses if each)
+    return next(worded, "there are no nodes")
