@@ -12,20 +12,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numafit.errors import InputError
-from numafit_cli import output
+from numafit_cli import explain_gangs, output
 from numafit_cli.files import read as read_file
 from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
-from numafit_scheduler.settings import Settings, Strategy
+from numafit_cli.scheduler import DEFAULT_LEVELS, LevelsOption
+from numafit_scheduler.settings import Settings, Strategy, parse_levels
 
 if TYPE_CHECKING:
     from numafit_scheduler.explain.advice import Advice
     from numafit_scheduler.explain.binding import Binding
     from numafit_scheduler.explain.grants import Grant
+    from numafit_scheduler.explain.manifests import Manifest
     from numafit_scheduler.explain.report import Group, Report
-    from numafit_scheduler.explain.subject import Subject
 
 _DEFAULT = Settings()
 _GROUPS_SHOWN = 4
+_POD_GROUPS = ("podgroup", "podgroups", "pg", "pgs")
+_GANGS = ("gang", "gangs")
 _HEADINGS = {"fits": "Fits", "not-now": "Not now", "unsure": "Unsure", "never": "Never"}
 _VERDICTS = {
     "not-now": "does not fit now, but can later",
@@ -44,7 +47,10 @@ _FATES = {
 
 
 def command(
-    pod: Annotated[str | None, typer.Argument(metavar="[POD]", help="A pod of the cluster.")] = None,
+    pod: Annotated[
+        str | None,
+        typer.Argument(metavar="[POD]", help="A pod of the cluster, or podgroup/NAME or gang/NAME."),
+    ] = None,
     files: Annotated[
         list[str] | None,
         typer.Option("--filename", "-f", metavar="FILE", help="Pods or workloads to try; - is stdin."),
@@ -57,33 +63,42 @@ def command(
     scheduler_name: Annotated[str, typer.Option(help="As the scheduler has it.")] = _DEFAULT.scheduler_name,
     show_all: Annotated[bool, typer.Option("--all", help="Show every answer and every node's name.")] = False,
     output_format: output.FormatOption = output.Format.TEXT,
+    levels: LevelsOption = DEFAULT_LEVELS,
 ) -> None:
-    """Say where a pod fits, or why not and what would help. Exits with 1 unless it fits or runs."""
+    """Say where a pod or gang fits, or why not and what would help. Exits with 1 unless it fits or runs."""
     import asyncio
 
-    from numafit_scheduler.explain import load, report
+    from numafit_scheduler.explain import inquiry
 
     with safe_messages():
         if (pod is None) == (not files):
             raise InputError("give either a pod's name or -f FILE")
-        if pod is not None:
-            subject, cache = asyncio.run(load.pod_and_cluster(kubeconfig, namespace, _pod_name(pod)))
-            subjects = [subject]
+        settings = Settings(scheduler_name, strategy, levels=parse_levels(levels))
+        prefix, _, name = (pod or "").rpartition("/")
+        # kubectl prints podgroup.scheduling.x-k8s.io/NAME.
+        kind = prefix.lower().removesuffix(".scheduling.x-k8s.io")
+        if pod is None:
+            asked = inquiry.of_files(kubeconfig, namespace, [_read(each) for each in files or ()], settings)
+        elif name and kind in _POD_GROUPS:
+            asked = inquiry.of_pod_group(kubeconfig, namespace, name, settings)
+        elif name and kind in _GANGS:
+            asked = inquiry.of_gang(kubeconfig, namespace, name, settings)
         else:
-            subjects = [subject for name in files or () for subject in _read(name, namespace)]
-            cache = asyncio.run(load.cluster(kubeconfig))
-        reports = [report.explain(cache, each, Settings(scheduler_name, strategy)) for each in subjects]
+            asked = inquiry.of_pod(kubeconfig, namespace, _pod_name(pod), settings)
+        reports = asyncio.run(asked)
     ok = all(each.ok for each in reports)
     if output_format is output.Format.JSON:
         output.print_json({"ok": ok, "results": reports})
     for position, each in enumerate(reports):
         if output_format is output.Format.TEXT:
-            print_lines([*([""] if position else []), *lines(each, show_all=show_all)])
+            # Several workloads can share a gang, which is told after the last.
+            is_last = not any(later.gang is each.gang for later in reports[position + 1 :])
+            print_lines([*([""] if position else []), *lines(each, show_all=show_all, with_gang=is_last)])
         for warning in each.warnings:
             _tell(f"warning: {each.kind} {each.name}: {warning}")
-    if len(reports) > 1:
+    if len({id(each.gang or each) for each in reports}) > 1:
         _tell("note: each was tried alone; together they may not fit")
-    if unchecked := reports[0].not_checked:
+    if unchecked := dict.fromkeys(text for each in reports for text in each.not_checked):
         _tell(f"note: not checked: {'; '.join(unchecked)}")
     raise typer.Exit(0 if ok else 1)
 
@@ -97,7 +112,7 @@ def _pod_name(argument: str) -> str:
     kind, _, name = argument.rpartition("/")
     if kind not in ("", "pod", "pods", "po") or not name.strip("."):
         raise InputError(
-            f"{argument!r} is not a pod's name; for a file use -f FILE, "
+            f"{argument!r} is not a pod's name, podgroup/NAME or gang/NAME; for a file use -f FILE, "
             "and for a workload `kubectl get KIND/NAME -o yaml | numafit explain -f -`"
         )
     if name.endswith((".yaml", ".yml", ".json")) and Path(argument).is_file():
@@ -105,9 +120,7 @@ def _pod_name(argument: str) -> str:
     return name
 
 
-def _read(name: str, namespace: str | None) -> list[Subject]:
-    from msgspec.structs import replace
-
+def _read(name: str) -> Manifest:
     from numafit_scheduler.explain import manifests
 
     try:
@@ -117,15 +130,32 @@ def _read(name: str, namespace: str | None) -> list[Subject]:
     manifest = manifests.parse(data, "stdin" if name == "-" else name)
     for note in manifest.notes:
         _tell(f"note: {note}")
-    return [replace(each, namespace=each.namespace or namespace or "") for each in manifest.subjects]
+    return manifest
 
 
-def lines(report: Report, *, show_all: bool = False) -> Iterator[str]:
+def lines(report: Report, *, show_all: bool = False, with_gang: bool = True) -> Iterator[str]:
+    gang = report.gang
+    if gang is None or report.kind != gang.kind:
+        yield from _headlines(report)
+        # Where a member would go alone says nothing of where its gang goes.
+        if show_all or not (gang and _alone(report) == "fits"):
+            yield from _nodes(report, show_all=show_all)
+        yield from [""] if gang and with_gang else ()
+    if gang and with_gang:
+        yield from explain_gangs.lines(gang, show_all=show_all)
+
+
+def _headlines(report: Report) -> Iterator[str]:
     title = f"{report.kind} {report.namespace + '/' if report.namespace else ''}{report.name}"
     if report.binding:
         yield from _bound(title, report.binding)
         if report.verdict:
-            yield from ("", f"A new pod like it {_verdict(report)}.")
+            yield from ("", f"{'By itself, a' if report.gang else 'A'} new pod like it {_verdict(report)}.")
+    elif report.gang:
+        fate = "fits with" if report.ok else "waits with" if report.kind == "Pod" else "would wait with"
+        yield f"{title} {fate} its gang, {explain_gangs.title(report.gang)}."
+        if not report.ok:
+            yield f"By itself, {'it' if report.kind == 'Pod' else 'one of its pods'} {_verdict(report)}."
     elif replicas := report.replicas:
         yield f"{title}: {replicas.fit:,} of {counted(replicas.wanted, 'replica')} fit now."
         if replicas.fit < replicas.wanted:
@@ -133,6 +163,9 @@ def lines(report: Report, *, show_all: bool = False) -> Iterator[str]:
         yield f"One replica {_verdict(report)}."
     else:
         yield f"{title} {_verdict(report)}."
+
+
+def _nodes(report: Report, *, show_all: bool) -> Iterator[str]:
     for verdict, members in itertools.groupby(report.groups, key=lambda group: group.verdict):
         groups = list(members)
         yield from ("", f"{_HEADINGS[verdict]}: {counted(sum(len(g.nodes) for g in groups), 'node')}")
@@ -147,12 +180,19 @@ def lines(report: Report, *, show_all: bool = False) -> Iterator[str]:
             yield from _advice(advice)
 
 
+def _alone(report: Report) -> str:
+    """The verdict, were the pod in no gang."""
+    return report.groups[0].verdict if report.groups else "never"
+
+
 def _verdict(report: Report) -> str:
-    if report.verdict != "fits":
-        return _VERDICTS[str(report.verdict)]
+    if _alone(report) != "fits":
+        return _VERDICTS[_alone(report)]
     fitting = [group for group in report.groups if group.verdict == "fits"]
     total = sum(len(group.nodes) for group in fitting)
     guess = " (approximate)" if fitting[0].approximate else ""
+    if report.gang:
+        return f"would have room on {counted(total, 'node')}{guess}"
     if total == 1:
         return f"fits on {fitting[0].nodes[0]}{guess}"
     pick = f"; numafit would pick {report.chosen}" if report.chosen else ""

@@ -126,6 +126,10 @@ FIXES: Mapping[str, str] = {
         "Run `numafit explain POD -n NAMESPACE` for the cause, and delete the pod. Have numafit schedule "
         "every Guaranteed pod, and every pod with devices, on these nodes."
     ),
+    "pod-gang": (
+        "Create the PodGroup that the pods' label names, or mend the annotation that the message names. For "
+        "the CRD, run `kubectl apply -f crds/` in numafit's source. `numafit explain POD` says more."
+    ),
     "pod-netdev": (
         "Attach a macvlan or SR-IOV network on the HCA's interface, with Multus and the annotation "
         "k8s.v1.cni.cncf.io/networks, or set `hostNetwork: true`."

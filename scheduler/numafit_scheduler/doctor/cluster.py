@@ -12,7 +12,15 @@ _VERSION = schema.API_VERSION.partition("/")[2]
 _MINOR = re.compile(r"v?([0-9]{1,4}\.[0-9]{1,4})\b")
 _RESTING_ON: dict[Part, tuple[str, ...]] = {
     "nodes": ("node-not-ready", "nrt-missing", "nrt-orphan", "nrt-stale", "cdi-runtime"),
-    "pods": ("nrt-stale", "agent-down", "scheduler-down", "pod-scheduler", "pod-refused", "pod-netdev"),
+    "pods": (
+        "nrt-stale",
+        "agent-down",
+        "scheduler-down",
+        "pod-scheduler",
+        "pod-refused",
+        "pod-netdev",
+        "pod-gang",
+    ),
     "schedulers": ("scheduler-down", "scheduler-version"),
     "version": ("scheduler-version",),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Set
 
 from numafit.doctor.findings import Finding, Severity
+from numafit_scheduler.doctor import gangs
 from numafit_scheduler.doctor.records import Node, Pod, Topology
 from numafit_scheduler.doctor.snapshot import UNBOUND, Snapshot
 
@@ -36,11 +37,12 @@ def lasting(earlier: Mapping[str, Doubts], later: Mapping[str, Doubts]) -> dict[
 
 
 def _of_unbound(snapshot: Snapshot, scheduler: str) -> Iterator[tuple[str, Finding]]:
+    launching = gangs.launching(snapshot, scheduler)
     for pod in snapshot.pods_on(UNBOUND):
         if pod.scheduler != scheduler or pod.terminating or pod.finished:
             continue
         # kube-scheduler leaves no mark on a pod that waits for its ResourceClaim to exist.
-        if not (pod.tried or pod.has_claims):
+        if not (pod.tried or pod.has_claims or pod.uid in launching):
             message = f"no scheduler named {scheduler} has looked at these pods"
         # kube-scheduler quotes the URL of a call that failed. A declined bind is an error too, and normal.
         elif "/filter" in pod.scheduling_error:

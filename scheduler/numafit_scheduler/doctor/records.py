@@ -17,6 +17,8 @@ from numafit.kube.mirror import Decoder, reduced
 from numafit.node import NodeState
 from numafit.nrt import attributes, codec, foreign, schema
 from numafit.podspec import Resources
+from numafit_scheduler.gangs.group import Membership, membership
+from numafit_scheduler.traits import Owner
 
 T = TypeVar("T")
 Stored = TypeVar("Stored", bound=Object)
@@ -30,10 +32,6 @@ class Unreadable(Struct, frozen=True):
     reason: str
 
 
-class _Owner(Struct, frozen=True):
-    kind: str = ""
-
-
 class _Manager(Struct, frozen=True):
     manager: str = ""
     time: str = ""
@@ -41,15 +39,17 @@ class _Manager(Struct, frozen=True):
 
 class _Metadata(Metadata, frozen=True, rename="camel"):
     labels: dict[str, str] = field(default_factory=dict)
-    owner_references: tuple[_Owner, ...] = ()
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: datetime | None = None
     managed_fields: tuple[_Manager, ...] = ()
 
 
-class _Condition(Struct, frozen=True):
+class _Condition(Struct, frozen=True, rename="camel"):
     type: str = ""
     status: str = ""
     reason: str = ""
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 def _condition(conditions: tuple[_Condition, ...] | None, kind: str) -> _Condition | None:
@@ -143,6 +143,9 @@ class Pod(Struct, frozen=True, kw_only=True, gc=False):
     has_networks: bool = False
     """Multus has reported some, if only the first."""
     has_claims: bool = False
+    member: Membership | None = None
+    created: datetime | None = None
+    tried_at: datetime | None = None
 
     @property
     def finished(self) -> bool:
@@ -153,6 +156,7 @@ def _pod(pod: _Pod) -> Pod:
     metadata, spec, status = pod.metadata, pod.spec, pod.status
     scheduled = _condition(status.conditions, "PodScheduled")
     containers = (_container(each, spec) for each in (*spec.init_containers, *spec.containers))
+    owner = next((each for each in metadata.owner_references if each.controller), None)
     return Pod(
         name=f"{metadata.namespace}/{metadata.name}",
         uid=metadata.uid,
@@ -165,7 +169,7 @@ def _pod(pod: _Pod) -> Pod:
         ready=_is_true(status.conditions, "Ready"),
         tried=scheduled is not None,
         scheduling_error=scheduled.message if scheduled and scheduled.reason == "SchedulerError" else "",
-        tied_to_node=any(owner.kind in ("DaemonSet", "Node") for owner in metadata.owner_references),
+        tied_to_node=any(each.kind in ("DaemonSet", "Node") for each in metadata.owner_references),
         is_agent=(metadata.labels.get(NAME_LABEL), metadata.labels.get(COMPONENT_LABEL))
         == ("numafit", "agent"),
         containers=tuple(each for each in containers if each),
@@ -173,6 +177,9 @@ def _pod(pod: _Pod) -> Pod:
         wants_networks=any(map(metadata.annotations.get, _NETWORKS)),
         has_networks=any(map(metadata.annotations.get, _NETWORK_STATUS)),
         has_claims=bool(spec.resource_claims),
+        member=membership(metadata.namespace, metadata.labels, metadata.annotations, owner),
+        created=metadata.creation_timestamp,
+        tried_at=scheduled.last_transition_time if scheduled else None,
     )
 
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from numafit_scheduler.doctor.records import Crd, Node, Pod, Scheduler, Topology, Unreadable
+from numafit_scheduler.explain.look import PodGroups
 
 UNBOUND = ""
 """The place of the pods that have no node."""
@@ -31,6 +32,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     version: str | None = None
     """The API server's, such as `v1.34.1`."""
     failures: Mapping[Part, Failure] = {}
+    pod_groups: PodGroups = field(default_factory=PodGroups)
+    """Read only if a pod waits for one."""
 
     @property
     def names(self) -> set[str]:

@@ -7,15 +7,18 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit.doctor.findings import FAILING, Finding
 from numafit.errors import InputError, NumafitError
 from numafit.kube.client import ApiError, Client
-from numafit_scheduler.doctor import cluster, doubts, load, nodes, pods, records
+from numafit_scheduler.doctor import cluster, doubts, gangs, load, nodes, pods, records
 from numafit_scheduler.doctor.doubts import Doubts
 from numafit_scheduler.doctor.records import Pod, Unreadable
 from numafit_scheduler.doctor.snapshot import Snapshot
 from numafit_scheduler.explain.load import default_namespace
+from numafit_scheduler.explain.look import pod_groups
+from numafit_scheduler.gangs.group import Source
 from numafit_scheduler.settings import Settings
 
 _FIRST_PAUSE_SECONDS = 0.25
@@ -48,6 +51,10 @@ async def run(
         named = (each.name for each in snapshot.schedulers or () if each.name)
         scheduler = request.scheduler or next(named, Settings().scheduler_name)
         snapshot, lasting = await _outwait(api, snapshot, scheduler, request, on_wait)
+        # After the pods, so that a PodGroup made along with them is there.
+        keys = [key for key in gangs.waiting(snapshot, scheduler) if key.source is Source.POD_GROUP]
+        if namespaces := frozenset(key.namespace for key in keys):
+            snapshot = replace(snapshot, pod_groups=await pod_groups(api, namespaces))
     total = len(snapshot.names if snapshot.nodes is None else snapshot.nodes)
     whole = f"a cluster of {total:,} node{'' if total == 1 else 's'}"
     subject = f"pod {pod.name}" if pod else f"node {place}" if place else whole
@@ -68,6 +75,7 @@ def judge(
     paired = pods.roles(snapshot)
     for pod in [only] if only else (pod for own in (snapshot.pods or {}).values() for pod in own):
         yield from pods.check(snapshot, pod, scheduler, paired)
+    yield from gangs.check(snapshot, scheduler, only)
     if only:
         yield from pods.check_closely(snapshot, only)
 

@@ -10,10 +10,12 @@ from numafit_scheduler.cache import DEAD_SECONDS
 from numafit_scheduler.explain import checking, edits
 from numafit_scheduler.explain.subject import Subject
 from numafit_scheduler.explain.view import NodeView
+from numafit_scheduler.gangs import group as groups
 
 NOT_CHECKED = ("volumes", "inter-pod affinity", "topology spread", "host ports", "resource claims")
 NOT_CHECKED_IN_FILES = ("quotas", "what LimitRanges, RuntimeClasses and webhooks would add")
 _NAMED = 3
+_OURS = "numafit.io/"
 
 
 def about_scheduling(subject: Subject, demand: Demand, scheduler_name: str) -> Iterator[str]:
@@ -25,6 +27,27 @@ def about_scheduling(subject: Subject, demand: Demand, scheduler_name: str) -> I
         yield f"schedulerName is {spec.scheduler_name}, which {risk}; set `schedulerName: {scheduler_name}`"
     if subject.gates:
         yield f"no scheduler looks at it until its scheduling gates are lifted: {', '.join(subject.gates)}"
+
+
+def about_gangs(subject: Subject, scheduler_name: str) -> Iterator[str]:
+    labels, annotations = subject.labels, subject.annotations
+    if idle := groups.idle(labels, annotations):
+        cause = f"{groups.SIZE} is not set"
+        if labels.get(groups.POD_GROUP_LABEL):
+            cause = "the pod belongs to a PodGroup, whose own spec and annotations count"
+        yield f"{listed(idle)} will have no effect, since {cause}"
+    known = [key.removeprefix(_OURS) for key in groups.ON_TEMPLATES]
+    for key in annotations:
+        is_odd = key.startswith(_OURS) and key not in (*groups.ON_TEMPLATES, groups.PROVISIONAL)
+        if is_odd and (meant := checking.near(key.removeprefix(_OURS), known)):
+            yield f"the annotation {key} is unknown; did you mean {_OURS}{meant}?"
+    if groups.POD_GROUP_LABEL in annotations and groups.POD_GROUP_LABEL not in labels:
+        yield f"{groups.POD_GROUP_LABEL} must be a label, and not an annotation"
+    is_member = groups.membership(subject.namespace, labels, annotations, None)
+    if is_member and subject.spec.scheduler_name != scheduler_name:
+        yield f"numafit places a gang only if its pods have `schedulerName: {scheduler_name}`"
+    if subject.misplaced:
+        yield f"{listed(subject.misplaced)} must be on the pod template, and not on the {subject.kind}"
 
 
 def about_alignment(spec: PodSpec, demand: Demand) -> Iterator[str]:

@@ -11,6 +11,7 @@ from msgspec import inspect
 from numafit import podspec, quantity, settings
 from numafit.node import CPU, HUGEPAGES_PREFIX, MEMORY, is_memory
 from numafit_scheduler.explain.subject import GatedSpec
+from numafit_scheduler.traits import Owner
 
 T = TypeVar("T")
 
@@ -27,6 +28,9 @@ _BELONGS = {
     "replicas": "in the spec of a Deployment, ReplicaSet or StatefulSet",
 }
 
+# Their other keys are many, and have no bearing on a pod's size.
+_OPEN = (podspec.Volume, podspec.Named, Owner)
+
 UNREAD: Mapping[type, str] = {
     GatedSpec: """activeDeadlineSeconds automountServiceAccountToken dnsConfig dnsPolicy enableServiceLinks
         ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers hostname hostnameOverride
@@ -37,6 +41,7 @@ UNREAD: Mapping[type, str] = {
         readinessProbe resizePolicy restartPolicyRules securityContext startupProbe stdin stdinOnce
         terminationMessagePath terminationMessagePolicy tty volumeDevices volumeMounts workingDir""",
     podspec.Resources: "claims",
+    podspec.Port: "containerPort name",
     podspec.Toleration: "tolerationSeconds",
     podspec.PodAffinityTerm: "labelSelector matchLabelKeys mismatchLabelKeys namespaceSelector namespaces",
     podspec.WeightedPodAffinityTerm: "weight",
@@ -86,6 +91,8 @@ class Checker:
             return self._section(entries, kind, path)
         if isinstance(kind.value_type, inspect.UnionType):
             return {name: self._quantity(name, item, f"{path}.{name}") for name, item in entries.items()}
+        if isinstance(kind.value_type, inspect.AnyType | inspect.CustomType):
+            return entries
         return {
             self._scalar(key, kind.key_type, path): self._scalar(
                 "" if item is None else item, kind.value_type, f"{path}.{key}"
@@ -98,6 +105,9 @@ class Checker:
             if type(value) is not int or (kind.ge is not None and value < kind.ge):
                 bound = "" if kind.ge is None else f" of at least {kind.ge}"
                 self.fault(path, f"expected a whole number{bound}, found {_shown(value)}")
+        elif isinstance(kind, inspect.BoolType):
+            if not isinstance(value, bool):
+                self.fault(path, f"expected true or false, found {_shown(value)}")
         elif not isinstance(value, str):
             hint = "" if isinstance(value, dict | list) else "; put it in quotes"
             self.fault(path, f"expected text, found {_shown(value)}{hint}")
@@ -112,7 +122,7 @@ class Checker:
         prefix, faults = f"{path}." if path else "", len(self.faults)
         values = {}
         for key, value in entries.items():
-            if key not in known:
+            if key not in known and kind.cls not in _OPEN:
                 self._unknown(key, prefix + key, known, strict=kind.cls is podspec.Resources)
             elif key in fields and value is not None:
                 values[key] = self._read(value, fields[key].type, prefix + key)

@@ -8,12 +8,19 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from urllib.parse import quote
 
+from msgspec import field
+from msgspec.structs import replace
+
 from numafit.errors import InputError
 from numafit.kube.client import ApiError, Client
-from numafit.kube.meta import Object
+from numafit.kube.meta import Metadata, Object
 from numafit_scheduler.cache import Cache
+from numafit_scheduler.explain.look import Look, pod_groups
 from numafit_scheduler.explain.subject import GatedSpec, Status, Subject
+from numafit_scheduler.gangs.group import Key, membership
+from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.sources import Sources
+from numafit_scheduler.traits import Owner
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _HINTS = {
@@ -22,25 +29,47 @@ _HINTS = {
 }
 
 
+class _Metadata(Metadata, frozen=True, rename="camel"):
+    labels: dict[str, str] = field(default_factory=dict)
+    owner_references: tuple[Owner, ...] | None = None
+
+
 class _Pod(Object, frozen=True):
+    metadata: _Metadata
     spec: GatedSpec
     status: Status = Status()
 
 
 async def cluster(kubeconfig: Path | None) -> Cache:
     async with _connected(kubeconfig) as api:
-        return await _listed(api)
+        return (await _listed(api)).cache
 
 
 async def pod_and_cluster(kubeconfig: Path | None, namespace: str | None, name: str) -> tuple[Subject, Cache]:
+    subject, look = await pod_and_look(kubeconfig, namespace, name)
+    return subject, look.cache
+
+
+async def pod_and_look(kubeconfig: Path | None, namespace: str | None, name: str) -> tuple[Subject, Look]:
     async with _connected(kubeconfig) as api:
         # So that a kubeconfig that cannot be loaded is reported as that.
         await api.authorization()
         namespace = namespace or default_namespace(kubeconfig)
         # First, so that a wrong name costs no list; and again, since it may have been bound meanwhile.
-        await _pod(api, namespace, name)
-        cache = await _listed(api)
-        return await _pod(api, namespace, name), cache
+        first = await _pod(api, namespace, name)
+        is_member = membership(namespace, first.labels, first.annotations, first.owner)
+        look = await _listed(api, frozenset([namespace] if is_member else ()))
+        return await _pod(api, namespace, name), look
+
+
+async def with_groups(
+    kubeconfig: Path | None, namespace: str | None, namespaces: frozenset[str]
+) -> tuple[str, Look]:
+    """For groups in these namespaces, of which the empty one stands for the default. That is returned."""
+    async with _connected(kubeconfig) as api:
+        await api.authorization()
+        namespace = namespace or default_namespace(kubeconfig)
+        return namespace, await _listed(api, frozenset(each or namespace for each in namespaces))
 
 
 @contextlib.asynccontextmanager
@@ -54,10 +83,18 @@ async def _connected(kubeconfig: Path | None) -> AsyncIterator[Client]:
         raise
 
 
-async def _listed(api: Client) -> Cache:
+async def _listed(api: Client, namespaces: frozenset[str] = frozenset()) -> Look:
+    """PodGroups are read only if there are `namespaces` with a group to explain."""
     cache = Cache(time.monotonic)
-    await Sources(api, cache).list_once()
-    return cache
+    sources = Sources(api, cache)
+    await sources.list_once()
+    if not namespaces:
+        return Look(cache)
+    members: dict[Key, list[PodRecord]] = {}
+    for pod in sources.pods.objects.values():
+        if pod.member:
+            members.setdefault(pod.member.key, []).append(pod)
+    return Look(cache, members, await pod_groups(api, namespaces))
 
 
 async def _pod(api: Client, namespace: str, name: str) -> Subject:
@@ -68,9 +105,9 @@ async def _pod(api: Client, namespace: str, name: str) -> Subject:
             raise InputError(f"there is no pod {name} in the namespace {namespace}") from error
         raise
     metadata, spec = pod.metadata, pod.spec
-    return Subject(
-        "Pod", name, spec, namespace, metadata.annotations, None, spec.gates, metadata.uid, pod.status
-    )
+    owner = next((each for each in metadata.owner_references or () if each.controller), None)
+    subject = Subject("Pod", name, spec, namespace, metadata.annotations, None, spec.gates, metadata.uid)
+    return replace(subject, status=pod.status, labels=metadata.labels, owner=owner)
 
 
 def default_namespace(kubeconfig: Path | None) -> str:

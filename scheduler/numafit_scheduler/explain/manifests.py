@@ -8,8 +8,11 @@ from msgspec.structs import replace
 
 from numafit.errors import InputError
 from numafit.podspec import Toleration
-from numafit_scheduler.explain import checking, documents
+from numafit_scheduler.explain import checking, documents, members
 from numafit_scheduler.explain.subject import GatedSpec, Subject
+from numafit_scheduler.gangs import podgroups
+from numafit_scheduler.gangs.group import ON_TEMPLATES, POD_GROUP_LABEL, Group, Key, Source
+from numafit_scheduler.traits import Owner
 
 Spec = TypeVar("Spec")
 _Count = Annotated[int, Meta(ge=0)]
@@ -30,6 +33,8 @@ class _Metadata(Struct, frozen=True, rename="camel"):
     generate_name: str = ""
     namespace: str = ""
     annotations: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
 
 
 class _Object(Struct, Generic[Spec], frozen=True):
@@ -41,17 +46,24 @@ class _Daemons(Struct, frozen=True):
     template: _Object[GatedSpec]
 
 
-class _Replicas(_Daemons, frozen=True):
+class _Replicas(_Daemons, frozen=True, rename="camel"):
     replicas: _Count = 1
+    pod_management_policy: str = ""
 
 
-class _Job(_Daemons, frozen=True):
+class _Job(_Daemons, frozen=True, rename="camel"):
     parallelism: _Count = 1
     completions: _Count | None = None
+    completion_mode: str = ""
 
 
 class _CronJob(Struct, frozen=True, rename="camel"):
     job_template: _Object[_Job]
+
+
+class _PodGroup(Struct, frozen=True):
+    metadata: _Metadata
+    spec: podgroups.Spec = podgroups.Spec()
 
 
 _KINDS: Mapping[str, type[_Object[Any]]] = {
@@ -66,13 +78,13 @@ _KINDS: Mapping[str, type[_Object[Any]]] = {
 _ROLLOUT = "minReadySeconds revisionHistoryLimit selector updateStrategy"
 _UNREAD: Mapping[type, str] = {
     **checking.UNREAD,
-    **dict.fromkeys(_KINDS.values(), "apiVersion kind status"),
-    _Metadata: """creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation labels
-        managedFields ownerReferences resourceVersion selfLink uid""",
+    **dict.fromkeys((*_KINDS.values(), _PodGroup), "apiVersion kind status"),
+    _Metadata: """creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generation
+        managedFields resourceVersion selfLink uid""",
     _Daemons: _ROLLOUT,
-    _Replicas: f"""{_ROLLOUT} ordinals paused persistentVolumeClaimRetentionPolicy podManagementPolicy
+    _Replicas: f"""{_ROLLOUT} ordinals paused persistentVolumeClaimRetentionPolicy
         progressDeadlineSeconds serviceName strategy volumeClaimTemplates""",
-    _Job: """activeDeadlineSeconds backoffLimit backoffLimitPerIndex completionMode managedBy manualSelector
+    _Job: """activeDeadlineSeconds backoffLimit backoffLimitPerIndex managedBy manualSelector
         maxFailedIndexes podFailurePolicy podReplacementPolicy selector successPolicy suspend
         ttlSecondsAfterFinished""",
     _CronJob: """concurrencyPolicy failedJobsHistoryLimit schedule startingDeadlineSeconds
@@ -84,15 +96,23 @@ class Manifest(Struct, frozen=True):
     subjects: tuple[Subject, ...]
     notes: tuple[str, ...]
     """What was passed over."""
+    groups: tuple[Group, ...] = ()
+    """Its PodGroups."""
 
 
 def parse(data: bytes, source: str) -> Manifest:
     """Raises one InputError with a line per fault, also if the file has no pod or workload."""
-    subjects, notes, faults = [], [], []
+    subjects, groups, notes, faults = [], [], [], []
     for where, item in _objects(documents.read(data, source), source):
         kind = item.get("kind")
         if not (kind and isinstance(kind, str)):
             faults.append(f"{where}: kind: is missing")
+        elif (item.get("apiVersion"), kind) == (podgroups.API_VERSION, "PodGroup"):
+            checker = checking.Checker(where, _UNREAD)
+            if described := checker.convert(item, _PodGroup):
+                groups.append(_group(described))
+            notes += checker.notes
+            faults += checker.faults
         elif not _is_built_in(item) or not (meant := checking.near(kind, _KINDS)):
             notes.append(f"{where}: passed over the kind {kind} of {item.get('apiVersion', 'no apiVersion')}")
         elif meant != kind:
@@ -105,11 +125,11 @@ def parse(data: bytes, source: str) -> Manifest:
             faults += checker.faults
     if len(faults) > _MOST_FAULTS:
         faults[_MOST_FAULTS:] = [f"and {len(faults) - _MOST_FAULTS} more faults"]
-    if not (faults or subjects):
-        faults = [f"{source}: holds none of {', '.join(_KINDS)}", *notes]
+    if not (faults or subjects or groups):
+        faults = [f"{source}: holds none of {', '.join(_KINDS)}, PodGroup", *notes]
     if faults:
         raise InputError("\n".join(faults))
-    return Manifest(tuple(subjects), tuple(notes))
+    return Manifest(tuple(subjects), tuple(notes), tuple(groups))
 
 
 def _objects(values: list[object], source: str) -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -141,18 +161,38 @@ def _is_built_in(item: Mapping[str, object]) -> bool:
     return "." not in str(item.get("apiVersion")).rpartition("/")[0]
 
 
+def _group(found: _PodGroup) -> Group:
+    key = Key(found.metadata.namespace, found.metadata.name, Source.POD_GROUP)
+    return podgroups.described(key, found.spec, found.metadata.annotations, members.NEWEST)
+
+
 def _subject(kind: str, found: _Object[Any]) -> Subject:
     inner = found.spec.job_template.spec if isinstance(found.spec, _CronJob) else found.spec
     pod: _Object[GatedSpec] = inner.template if isinstance(inner, _Daemons) else found
-    spec, replicas = pod.spec, None
+    spec, replicas, counted_by = pod.spec, None, ""
     if isinstance(inner, _Replicas):
-        replicas = inner.replicas
+        replicas, counted_by = inner.replicas, "replicas"
     elif isinstance(inner, _Job):
-        replicas = (
-            inner.parallelism if inner.completions is None else min(inner.parallelism, inner.completions)
-        )
+        replicas, counted_by = inner.parallelism, "parallelism"
+        if inner.completions is not None and inner.completions < replicas:
+            replicas, counted_by = inner.completions, "completions"
     elif isinstance(inner, _Daemons):
         spec = replace(spec, tolerations=(*(spec.tolerations or ()), *_DAEMON_TOLERATIONS))
     metadata = found.metadata
     name = metadata.name or metadata.generate_name or "(unnamed)"
-    return Subject(kind, name, spec, metadata.namespace, pod.metadata.annotations, replicas, spec.gates)
+    outer, inner_keys = ({*each.labels, *each.annotations} for each in (metadata, pod.metadata))
+    return Subject(
+        kind,
+        name,
+        spec,
+        metadata.namespace,
+        pod.metadata.annotations,
+        replicas,
+        spec.gates,
+        labels=pod.metadata.labels,
+        owner=next((each for each in pod.metadata.owner_references if each.controller), None),
+        counted_by=counted_by,
+        is_indexed=isinstance(inner, _Job) and inner.completion_mode == "Indexed",
+        in_order=kind == "StatefulSet" and found.spec.pod_management_policy != "Parallel",
+        misplaced=tuple(key for key in (POD_GROUP_LABEL, *ON_TEMPLATES) if key in outer - inner_keys),
+    )

@@ -13,12 +13,13 @@ from numafit.podspec import PodSpec
 from numafit_scheduler import shortlist
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.explain import advice as advising
-from numafit_scheduler.explain import answers, cautions, view
+from numafit_scheduler.explain import answers, cautions, gangs, view
 from numafit_scheduler.explain import binding as bindings
 from numafit_scheduler.explain import replicas as counting
 from numafit_scheduler.explain.advice import Advice
 from numafit_scheduler.explain.answers import Answer, Outlook
 from numafit_scheduler.explain.binding import Binding, Fate
+from numafit_scheduler.explain.gangs import Gang, State
 from numafit_scheduler.explain.replicas import Replicas
 from numafit_scheduler.explain.subject import Subject
 from numafit_scheduler.explain.view import NodeView
@@ -46,6 +47,7 @@ class Report(Struct, frozen=True):
     advice: tuple[Advice, ...] = ()
     warnings: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
+    gang: Gang | None = None
 
 
 def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
@@ -53,7 +55,10 @@ def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
     spec, status = demands.annotated(subject.spec, subject.annotations), subject.status
     demand = demands.of(spec, status.qos_class if status else None)
     binding = bindings.of(cache, subject, status, demand) if status and spec.node_name else None
-    warnings = tuple(cautions.about_alignment(spec, demand))
+    warnings = (
+        *cautions.about_alignment(spec, demand),
+        *cautions.about_gangs(subject, settings.scheduler_name),
+    )
     head = subject.kind, subject.namespace, subject.name
     if binding and binding.fate not in (Fate.REFUSED, Fate.WILL_BE_REFUSED):
         return Report(*head, binding.ok, binding=binding, warnings=warnings)
@@ -89,6 +94,33 @@ def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
         ),
         not_checked=cautions.NOT_CHECKED + (() if status else cautions.NOT_CHECKED_IN_FILES),
     )
+
+
+def of_gang(gang: Gang) -> Report:
+    unchecked = gangs.NOT_CHECKED if gang.waiting else ()
+    return Report(gang.kind, gang.namespace, gang.name, gang.ok, not_checked=unchecked, gang=gang)
+
+
+def as_member(alone: Report, gang: Gang) -> Report:
+    """`groups`, `replicas` and `advice` stay those of the pod by itself."""
+    if binding := alone.binding:
+        is_live = binding.fate in (Fate.ADMITTED, Fate.IN_FLIGHT)
+        is_stuck = is_live and gang.state in (State.NO_ROOM, State.INCOMPLETE)
+        alone = replace(alone, ok=alone.ok and not is_stuck, gang=gang)
+        return replace(alone, verdict=_verdict(alone, gang, gang.ok), chosen=None) if alone.verdict else alone
+    ok = gang.ok and (gang.seats(alone.name) if alone.kind == "Pod" else not gang.left_out)
+    in_files = [each for each in alone.not_checked if each in cautions.NOT_CHECKED_IN_FILES]
+    unchecked = (*gangs.NOT_CHECKED, *in_files, *(["priorityClassName"] if in_files else ()))
+    return replace(
+        alone, ok=ok, verdict=_verdict(alone, gang, ok), chosen=None, not_checked=unchecked, gang=gang
+    )
+
+
+def _verdict(alone: Report, gang: Gang, ok: bool) -> Outlook | None:
+    if ok or alone.verdict in (Outlook.NEVER, Outlook.UNSURE):
+        return alone.verdict
+    can_wait = gang.ok or gang.fits_when_empty or gang.state is State.INCOMPLETE
+    return Outlook.NOT_NOW if can_wait else Outlook.UNSURE
 
 
 _RANKS = {outlook: rank for rank, outlook in enumerate(Outlook)}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from numafit.podspec import Named, PodSpec
+from numafit_scheduler.traits import Owner
 
 
 class Status(Struct, frozen=True, rename="camel"):
@@ -26,6 +27,16 @@ class Subject(Struct, frozen=True):
     uid: str = ""
     status: Status | None = None
     """None if it comes from a file."""
+    labels: Mapping[str, str] = {}
+    owner: Owner | None = None
+    """A Pod's controller."""
+    counted_by: str = ""
+    """The key of the spec that `replicas` is from."""
+    is_indexed: bool = False
+    in_order: bool = False
+    """Each pod is made only when the one before is ready."""
+    misplaced: tuple[str, ...] = ()
+    """Keys about gangs that the workload has, and its template lacks."""
 
     @property
     def on_every_node(self) -> bool:

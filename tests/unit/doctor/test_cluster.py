@@ -141,6 +141,14 @@ def failing(part, status, **others):
     return {"extra": extra}
 
 
+def gang(*, tried_at, made_at):
+    """One member that was turned down, and one that bears no mark."""
+    metadata = {"annotations": {"numafit.io/gang-name": "g", "numafit.io/gang-size": "2"}}
+    mark = {"type": "PodScheduled", "status": "False", "lastTransitionTime": f"2030-01-01T{tried_at}Z"}
+    made = {"creationTimestamp": f"2030-01-01T{made_at}Z"}
+    return [unbound("a", [mark], metadata=metadata), unbound("b", metadata=metadata | made)]
+
+
 PAIR = {GPU: 1, HCA: 1}
 NO_DEVICES = {"allocatable": dict.fromkeys((GPU, HCA, ALL_HCAS))}
 REFUSED = {"phase": "Failed", "reason": "TopologyAffinityError"}
@@ -219,6 +227,13 @@ CASES = {
     "a pod that waits for its claim": ({"pods": [unbound(resourceClaims=[{"name": "nic"}])]}, None),
     "another scheduler's pod": ({"pods": [unbound(schedulerName="other")]}, None),
     "a pod that does not fit": ({"pods": [unscheduled("Unschedulable")]}, None),
+    "a member that waits": ({"pods": gang(tried_at="09:00:00", made_at="09:00:00")[:1]}, None),
+    "a member whose bind is held": ({"pods": gang(tried_at="09:00:00", made_at="11:59:35")}, None),
+    "a gang whose turn has just come": ({"pods": gang(tried_at="11:59:35", made_at="09:00:00")}, None),
+    "a member that nobody looks at": (
+        {"pods": gang(tried_at="09:00:00", made_at="11:58:00")},
+        "error scheduler-down",
+    ),
     "a declined bind": ({"pods": [unscheduled("SchedulerError", "binding rejected")]}, None),
     "no extender": (
         {"pods": [unscheduled("SchedulerError", 'Post "http://127.0.0.1:9718/filter": refused')]},

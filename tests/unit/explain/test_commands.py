@@ -3,17 +3,14 @@
 import io
 import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from msgspec.structs import replace
 
 from numafit.node import Memory
-from numafit_cli import explain, main, nodes
+from numafit_cli import explain, nodes
 from numafit_scheduler.explain import usage, view
 from tests.unit.explain.clusters import GIB, Cluster, limits, pod, state
-from tests.unit.library.test_kube import write_kubeconfig
 
 
 def drawn(cluster, name):
@@ -54,41 +51,6 @@ def test_many_different_answers_stay_on_one_screen():
     assert len(lines) < 30
     assert "  and 236 for memory (--all shows them)" in lines
     assert "n299" in "".join(explain.lines(report, show_all=True))
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Answers every request with its `status` and `body`; by default, an empty list."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(served.status)
-            self.end_headers()
-            self.wfile.write(json.dumps(served.body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.status, served.body = 200, {"metadata": {}, "items": []}
-        write_kubeconfig(tmp_path / "config", f"http://127.0.0.1:{served.server_port}", "token")
-        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
-        threading.Thread(target=served.serve_forever, args=(0.01,)).start()
-        yield served
-        served.shutdown()
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, server):
-    monkeypatch.setattr("numafit_cli.logs.configure", lambda level, style: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["numafit", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            main.main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize(
