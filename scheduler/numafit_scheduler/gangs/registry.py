@@ -101,8 +101,8 @@ class Registry:
             assert newest.member
             return groups.from_template(newest.member)
         if self._pod_groups.status == 404:
-            return Group(key, problem="the cluster has no PodGroup CRD; apply crds/podgroups.yaml")
-        return Group(key, problem=self._pod_groups.problem or f"there is no PodGroup {key.name}")
+            return Group(key, problem=podgroups.NO_CRD)
+        return Group(key, problem=self._pod_groups.problem or podgroups.absent(key))
 
     def _on_pod_group(self, old: Stored | None, new: Stored | None) -> None:
         same = old and new and (old.group, old.uid) == (new.group, new.uid)
