@@ -110,7 +110,10 @@ def judge(look: Look, key: Key, pods: Sequence[PodRecord], settings: Settings) -
         _settled(roster) or State.NO_ROOM,
         None if group.problem else group.minimum,
         {role.name: role.minimum for role in group.roles},
-        *map(len, (roster.bound, (*roster.waiting, *roster.gated), roster.done, roster.failed)),
+        bound=len(roster.bound),
+        waiting=len(roster.waiting) + len(roster.gated),
+        succeeded=len(roster.done),
+        failed=len(roster.failed),
         places=tuple(_places(roster, hierarchy, bound)),
     )
     if gang.state in (State.INVALID, State.INCOMPLETE):
