@@ -1,5 +1,5 @@
 # nccl-tests under Open MPI: two workers, each with two ranks, two GPUs and the two HCAs beside them.
-# Needs Kubeflow's MPI Operator, without its --gang-scheduling flag, which replaces schedulerName.
+# Needs Kubeflow's MPI Operator, either without its --gang-scheduling flag or with --gang-scheduling=numafit.
 # Set the image to one that the operator can use (sshd 7.8 or later, with host keys, run as root) and that has
 # Open MPI, rdma-core and all_reduce_perf, built with MPI=1, on its PATH. Then:
 #
@@ -16,6 +16,10 @@ spec:
   runPolicy:
     cleanPodPolicy: Running
     backoffLimit: 3
+    # For the PodGroup that the operator makes under that flag. Its default counts the launcher, which is
+    # not created until the workers run, so the job would never start.
+    schedulingPolicy:
+      minAvailable: 2
   mpiReplicaSpecs:
     Launcher:
       replicas: 1
@@ -33,11 +37,12 @@ spec:
                   cpu: 500m
                   memory: 512Mi
     Worker:
-      # Workers are placed one by one. One that runs holds its GPUs while another waits for room.
       replicas: 2
       template:
         metadata:
           annotations:
+            # Without that flag, this makes the workers a gang. Keep it equal to replicas.
+            numafit.io/gang-size: "2"
             numafit.io/require-pair: closest
         spec:
           schedulerName: numafit

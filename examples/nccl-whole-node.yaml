@@ -21,9 +21,11 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 0
-  # Pods are placed one by one, so one may hold a node while the other finds none. This ends that wait.
-  activeDeadlineSeconds: 1800
   template:
+    metadata:
+      annotations:
+        # Neither pod takes a node until both have one. Keep it equal to parallelism.
+        numafit.io/gang-size: "2"
     spec:
       schedulerName: numafit
       subdomain: nccl-whole-node

@@ -25,11 +25,13 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 0
-  # Ranks are placed one by one, so one may hold its GPU while the other finds no room. This ends that wait.
-  activeDeadlineSeconds: 1800
   template:
     metadata:
       annotations:
+        # Neither rank is bound until both have a place. Keep it equal to parallelism.
+        numafit.io/gang-size: "2"
+        # Their HCAs are on one rail. Leave this out if your rails are routed to each other.
+        numafit.io/same-rails: "true"
         # Wait for a pair that is as close as the node's best, rather than take a worse one now.
         numafit.io/require-pair: closest
     spec:

@@ -5,6 +5,7 @@ here. No container's command runs.
 """
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -19,6 +20,7 @@ from numafit_lab.api import CRDS, PODS
 from numafit_lab.cluster import Cluster, wait_for
 from numafit_lab.sysfs import gpu_uuid
 from tests.cluster import agent_checks as checks
+from tests.cluster import gang_checks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The programs' own config files, which unit tests load.
@@ -49,7 +51,11 @@ FOREIGN_KINDS = {
         slotsPerWorker=NUMBER,
         mpiImplementation=one_of("OpenMPI", "Intel", "MPICH"),
         launcherCreationPolicy=one_of("AtStartup", "WaitForWorkersReady"),
-        runPolicy=fields(cleanPodPolicy=one_of("All", "Running", "None"), backoffLimit=NUMBER),
+        runPolicy=fields(
+            cleanPodPolicy=one_of("All", "Running", "None"),
+            backoffLimit=NUMBER,
+            schedulingPolicy=fields(minAvailable=NUMBER),
+        ),
         mpiReplicaSpecs=fields(Launcher=REPLICAS, Worker=REPLICAS),
     ),
 }
@@ -94,6 +100,7 @@ def shared_cluster():
         node_kubelet_config={"n2": {"topologyManagerPolicy": "single-numa-node"}},
         agent_config={"pools": pools()},
     ) as cluster:
+        gang_checks.label_racks(cluster, "a", "b", "b")
         for names, spec in FOREIGN_KINDS.items():
             cluster.api.create(CRDS, definition(*names, spec))
         for node, count in zip(cluster.nodes, (3, 3, 6), strict=True):
@@ -117,9 +124,10 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-def run(cluster, *command, text=""):
-    done = subprocess.run(command, env=cluster.environment(), input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def run(cluster, *command, text="", status=0):
+    environment = {**os.environ, **cluster.environment()}
+    done = subprocess.run(command, env=environment, input=text, capture_output=True, text=True)
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
 
@@ -127,13 +135,18 @@ def apply(cluster, file, text=""):
     run(cluster, "kubectl", "apply", "--validate=strict", "--warnings-as-errors", "-f", file, text=text)
 
 
-def operators_pods(job):
+def operators_pods(job, uid):
     """As the MPI Operator makes them, less their SSH keys and hostfile."""
+    owner = {"apiVersion": job["apiVersion"], "kind": "MPIJob", "name": job["metadata"]["name"], "uid": uid}
     for role, replicas in job["spec"]["mpiReplicaSpecs"].items():
         for index in range(replicas["replicas"]):
             name = f"{job['metadata']['name']}-{role.lower()}-{index}"
             template = replicas["template"]
-            metadata = {**template.get("metadata", {}), "name": name}
+            metadata = {
+                **template.get("metadata", {}),
+                "name": name,
+                "ownerReferences": [owner | {"controller": True}],
+            }
             yield {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
 
@@ -255,9 +268,18 @@ def check_mpi(launcher, *workers):
         assert {f"{name}={worker.env[name]}" for name in ("NCCL_IB_HCA", "UCX_NET_DEVICES")} <= set(passed_on)
 
 
+def check_gang(driver, *executors):
+    driver.assert_has(gpus=0, hcas=0)
+    for executor in executors:
+        executor.assert_has(gpus=4, hcas=4)
+        executor.assert_aligned()
+    assert {each.node.name for each in (driver, *executors)} == {"n1", "n2"}, "only their rack holds it"
+
+
 ANY = {"n0", "n1", "n2"}
 # How many pods run, the nodes that `explain` says they fit, and what their containers must have.
 EXPECTED = {
+    "gang.yaml": (4, ANY, check_gang),
     "mpi.yaml": (3, ANY, check_mpi),
     "nccl-whole-node.yaml": (2, {"n0", "n1"}, check_whole_nodes),
     "nccl.yaml": (2, ANY, check_nccl),
@@ -266,11 +288,17 @@ EXPECTED = {
     "rdma-vf-multus.yaml": (1, {"n2"}, check_virtual_function),
     "rdma.yaml": (1, ANY, check_rdma),
 }
+GANGS = {
+    "gang.yaml": "podgroup/etl",
+    "mpi.yaml": "gang/mpi",
+    "nccl-whole-node.yaml": "gang/nccl-whole-node",
+    "nccl.yaml": "gang/nccl",
+}
 
 
-def made_by_operator(name):
+def made_by_operator(name, uid="none-yet"):
     jobs = [each for each in yaml.safe_load_all((EXAMPLES / name).read_text()) if each["kind"] == "MPIJob"]
-    return [pod for job in jobs for pod in operators_pods(job)]
+    return [pod for job in jobs for pod in operators_pods(job, uid)]
 
 
 def test_explain_says_which_nodes_each_example_fits(cluster, tmp_path):
@@ -280,12 +308,16 @@ def test_explain_says_which_nodes_each_example_fits(cluster, tmp_path):
         made = made_by_operator(name)
         (tmp_path / name).write_text(yaml.safe_dump_all(made))
         arguments += ["-f", (tmp_path if made else EXAMPLES) / name]
-        expected += [{node: "fits" if node in fitting else "never" for node in ANY}] * (len(made) or 1)
+        expected += [{node: "fits" if node in fitting else "never" for node in ANY}] * (
+            len(made) or (EXAMPLES / name).read_text().count("\nkind: Job") or 1
+        )
     results = json.loads(run(cluster, "numafit", "explain", *arguments, "-o", "json").stdout)["results"]
     assert [
         {node: group["verdict"] for group in result["groups"] for node in group["nodes"]}
         for result in results
     ] == expected
+    gangs = {result["gang"]["name"]: result["gang"]["state"] for result in results if result["gang"]}
+    assert gangs == dict.fromkeys(("etl", "mpi", "nccl", "nccl-whole-node"), "fits")
 
 
 @pytest.mark.parametrize("name", MANIFESTS)
@@ -293,9 +325,22 @@ def test_an_example_runs_with_its_devices(cluster, name):
     assert name in EXPECTED, f"say in EXPECTED what the pods of examples/{name} must get"
     count, _, check = EXPECTED[name]
     apply(cluster, EXAMPLES / name)
-    if made := made_by_operator(name):
-        apply(cluster, "-", yaml.safe_dump_all(made))
+    if made_by_operator(name):
+        (job,) = cluster.api.list("/apis/kubeflow.org/v2beta1/mpijobs")
+        apply(cluster, "-", yaml.safe_dump_all(made_by_operator(name, job["metadata"]["uid"])))
     check(*running(cluster, count))
+    if gang := GANGS.get(name):
+        assert run(cluster, "numafit", "explain", gang).stdout.splitlines()[0].endswith(" runs.")
+
+
+def test_a_gang_too_large_is_explained_as_its_event_has_it_and_blames_no_scheduler(cluster):
+    text = (EXAMPLES / "gang.yaml").read_text().replace(": 3", ": 7").replace("etl", "large")
+    apply(cluster, "-", text)
+    event = gang_checks.told(cluster, "large", "the role executor is 1 short of 7: room for 6")
+    event = event.removeprefix("Unschedulable: ")
+    assert f"\n  {event}\n" in run(cluster, "numafit", "explain", "pg/large", status=1).stdout
+    report = json.loads(run(cluster, "numafit", "doctor", "-o", "json", status=None).stdout)
+    assert not {"scheduler-down", "pod-gang"} & {each["id"] for each in report["findings"]}
 
 
 def test_each_example_is_listed_for_users_and_names_no_registry():
