@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from benchmarks.measure import report, run
-from numafit import workload
+from numafit import selectors, workload
 from numafit.podspec import Quantities
 from numafit.workload import GPU, HCA
 from numafit_lab import entry, pods
@@ -27,7 +27,7 @@ from numafit_scheduler.simulation import fleet
 from numafit_scheduler.simulation import gangs as simulation
 from numafit_scheduler.simulation.run import Scenario
 from numafit_scheduler.simulation.site import LEVELS, Site
-from numafit_scheduler.traits import Traits
+from numafit_scheduler.traits import Term, Traits
 
 T = TypeVar("T")
 
@@ -37,7 +37,11 @@ GROUP = Group(Key("", "gang", Source.TEMPLATE))
 ONE_GPU: Quantities = {"cpu": 4, "memory": "8Gi", GPU: 1, HCA: 1}
 ONE_ZONE: Quantities = {"cpu": 24, "memory": "48Gi", GPU: 4, HCA: 4}
 WHOLE_NODE: Quantities = {"cpu": 48, "memory": "160Gi", GPU: 8}
-TOO_WIDE: Quantities = {"cpu": 40, "memory": "8Gi"}
+# Every sum allows it, but `restricted` wants one zone for its GPU and two for its CPUs.
+TOO_WIDE: Quantities = {**ONE_GPU, "cpu": 40}
+SOLITARY = Traits(
+    labels=(("app", "gang"),), repels=(Term("kubernetes.io/hostname", selectors.parse("app=gang"), ("",)),)
+)
 
 
 def _site(nodes: int, *, idle: float) -> Site:
@@ -82,12 +86,11 @@ def _plan(site: Site, label: str, members: Sequence[PodRecord], wishes: Wishes, 
         planner = Planner(site.cache, LEVELS, replace(GROUP, wishes=wishes), members)
         return [slot.node for slot in planner.plan(survey.of(site.cache)) or ()]
 
-    cold, warm, nodes = [], [], []
+    cold, warm, nodes = [], [], work()
     for _ in range(ROUNDS):
         _forget(site)
         cold.append(_timed(work)[0])
-        took, nodes = _timed(work)
-        warm.append(took)
+        warm.append(_timed(work)[0])
     assert bool(nodes) == fits, label
     report(f"{label}: cold", median(cold), "ms", at_most=250)
     report(f"{label}: warm ({site.racks(nodes)} racks)", median(warm), "ms", at_most=250)
@@ -122,6 +125,8 @@ def plan() -> None:
             _by_pod(site, label, site.pods(size, limits))
         _plan(site, "1 GPU, same rails", site.pods(size, ONE_GPU), Wishes(same_rails=True), fits=True)
         _plan(site, "1 GPU, spread", site.pods(size, ONE_GPU), Wishes(True, "rack"), fits=True)
+        _plan(site, "members that only the model refuses", site.pods(size, TOO_WIDE), Wishes(), fits=False)
+        _plan(site, "1 GPU, anti-affinity by node", site.pods(size, ONE_GPU, SOLITARY), Wishes(), fits=True)
         in_a_block = Wishes(level="block", required=True)
         _plan(site, "whole nodes, no block holds them", site.pods(size, WHOLE_NODE), in_a_block, fits=False)
 
@@ -142,9 +147,11 @@ def preempt() -> None:
         site = _site(nodes, idle=0)
         print(f" {nodes} nodes")
         _preempt(site, "one pod of 8 GPUs and 62 CPUs", site.pods(1, {**WHOLE_NODE, "cpu": 62}))
-        _preempt(site, "one pod that no node could hold", site.pods(1, {**ONE_GPU, **TOO_WIDE}))
+        _preempt(site, "one pod that no node could hold", site.pods(1, TOO_WIDE))
         for count in 16, size:
-            _preempt(site, f"{count} such members", site.pods(count, {**WHOLE_NODE, "cpu": 62}))
+            _preempt(
+                site, f"{count} members of 8 GPUs and 62 CPUs", site.pods(count, {**WHOLE_NODE, "cpu": 62})
+            )
 
 
 def racks() -> None:

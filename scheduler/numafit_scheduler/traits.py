@@ -1,6 +1,5 @@
 """What a pod means to other pods: how important it is, and beside whom it may run."""
 
-import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeVar
@@ -18,7 +17,7 @@ _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _EVERY_ADDRESS = ("", "0.0.0.0")
 
 
-class Owner(Struct, frozen=True, rename="camel"):
+class Owner(Struct, frozen=True, rename="camel", gc=False):
     api_version: str = ""
     kind: str = ""
     name: str = ""
@@ -54,7 +53,7 @@ class Spread(Struct, frozen=True, cache_hash=True):
     min_domains: int
 
 
-class Traits(Struct, frozen=True, cache_hash=True):
+class Traits(Struct, frozen=True, cache_hash=True, gc=False):
     """Replicas share one value."""
 
     namespace: str = ""
@@ -81,17 +80,33 @@ class Wish(Struct, frozen=True):
 
 
 def of(namespace: str, labels: Mapping[str, str], owner: Owner | None, spec: PodSpec) -> Traits:
-    containers = (*spec.containers, *(c for c in spec.init_containers or () if c.restart_policy == "Always"))
-    return shared(
-        Traits(
-            namespace,
-            tuple([(sys.intern(key), sys.intern(value)) for key, value in labels.items()]),
-            spec.priority or 0,
-            owner,
-            tuple([port for each in containers for port in each.ports or () if port.host_port]),
-            terms(namespace, spec.affinity.pod_anti_affinity if spec.affinity else None),
-            spec.restart_policy in (None, "Always"),
-        )
+    containers = spec.containers
+    if spec.init_containers:
+        containers += tuple([each for each in spec.init_containers if each.restart_policy == "Always"])
+    return _traits(
+        namespace,
+        tuple(labels.items()),
+        spec.priority or 0,
+        owner,
+        tuple([port for each in containers for port in each.ports or () if port.host_port]),
+        terms(namespace, spec.affinity.pod_anti_affinity) if spec.affinity else (),
+        spec.restart_policy in (None, "Always"),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _traits(
+    namespace: str,
+    labels: Labels,
+    priority: int,
+    owner: Owner | None,
+    ports: tuple[Port, ...],
+    repels: tuple[Term, ...],
+    restarts: bool,
+) -> Traits:
+    # The pods of an Indexed Job or a StatefulSet differ in a label, and share the rest.
+    return Traits(
+        namespace, tuple(map(shared, labels)), priority, shared(owner), ports, shared(repels), restarts
     )
 
 

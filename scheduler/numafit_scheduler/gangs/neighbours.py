@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -11,10 +11,15 @@ from numafit.eligibility import NodeFacts
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs.kinds import Kind
 from numafit_scheduler.objects import PodRecord
-from numafit_scheduler.traits import Spread, Term, Traits
+from numafit_scheduler.traits import Spread, Traits
 
-_Domain = tuple[str, str]
-"""A node label and one of its values."""
+_APART, _NEAR = "apart", "near"
+
+_Bearing = tuple[Kind, str | Spread, str]
+"""On whom a pod bears, by which rule, and within the values of which node label."""
+_Tally = Counter[tuple[Kind, str | Spread, str, str]]
+"""How many pods have each bearing, in each value of its label. With no label, in all."""
+_Absent = Mapping[str, frozenset[str]]
 
 
 class Census:
@@ -22,18 +27,58 @@ class Census:
 
     def __init__(self, cache: Cache, kinds: Sequence[Kind]) -> None:
         self.facts = cache.facts
-        self.kinds = kinds
-        terms = {term for kind in kinds for term in kind.terms}
-        everyone = (pod for book in cache.books.values() for pod in book.pods.values()) if terms else ()
-        # Replicas share their traits.
-        is_met = functools.cache(lambda traits: any(term.covers(traits) for term in terms))
-        found = {pod.uid: pod for pod in everyone if is_met(pod.traits)}
-        for uid, pod in cache.repellers.items():
-            if any(term.covers(kind.traits) for term in pod.traits.repels for kind in kinds):
-                found[uid] = pod
-        self.pods: dict[str, PodRecord] = {uid: pod for uid, pod in found.items() if pod.node in self.facts}
-        self.is_idle = not (terms or found)
         self.spread_over = {kind: self._spread_over(kind) for kind in kinds if kind.spreads}
+        self.values = {
+            (kind, each): {node.labels[each.term.key] for node in nodes.values()}
+            for kind, nodes in self.spread_over.items()
+            for each in kind.spreads
+        }
+        # Replicas share their traits.
+        self._bearings = functools.cache(functools.partial(_bearings, kinds))
+        everyone = (pod for book in cache.books.values() for pod in book.pods.values())
+        asked = everyone if any(kind.terms for kind in kinds) else cache.repellers.values() if kinds else ()
+        self.pods = {p.uid: p for p in asked if self._bearings(p.traits) and p.node in self.facts}
+        self.tally = self._tally(self.pods.values())
+        members = (kind.traits for kind in kinds)
+        bearings = {
+            each
+            for pod in (*members, *(p.traits for p in self.pods.values()))
+            for each in self._bearings(pod)
+        }
+        self.barring = {
+            kind: sorted({key for k, rule, key in bearings if (k, rule) == (kind, _APART)}) for kind in kinds
+        }
+        self._gone: tuple[_Absent, _Tally] = {}, Counter()
+
+    def gone(self, absent: _Absent) -> _Tally:
+        """The part of the tally that these pods make up. Many drafts in a row ask for the same."""
+        if self.pods and absent is not self._gone[0]:
+            pods = (self.pods[uid] for uids in absent.values() for uid in uids if uid in self.pods)
+            self._gone = absent, self._tally(pods)
+        return self._gone[1]
+
+    def in_the_way(self, names: Iterable[str]) -> set[str]:
+        """The UIDs of those that may keep a member off one of these nodes."""
+        domains = {pair for name in names for pair in self.facts[name].labels.items()} if self.pods else ()
+        return {
+            uid
+            for uid, pod in self.pods.items()
+            for _, rule, key in self._bearings(pod.traits)
+            if rule != _NEAR and (key, self.facts[pod.node or ""].labels.get(key)) in domains
+        }
+
+    def count(self, tally: _Tally, pod: Traits, node: NodeFacts, *, spreads: bool = True) -> None:
+        for kind, rule, key in self._bearings(pod):
+            is_counted = isinstance(rule, str) or (spreads and node.name in self.spread_over[kind])
+            if is_counted and key in node.labels:
+                tally[kind, rule, key, node.labels[key]] += 1
+                tally[kind, rule, "", ""] += 1
+
+    def _tally(self, pods: Iterable[PodRecord]) -> _Tally:
+        tally: _Tally = Counter()
+        for pod in pods:
+            self.count(tally, pod.traits, self.facts[pod.node or ""], spreads=not pod.terminating)
+        return tally
 
     def _spread_over(self, kind: Kind) -> dict[str, NodeFacts]:
         """By default a spread counts the nodes that the pod selects, tainted or not."""
@@ -48,57 +93,63 @@ class Census:
 class Neighbours:
     """Each kind's view of who is where, as a plan grows."""
 
-    def __init__(self, census: Census, absent: Mapping[str, frozenset[str]]) -> None:
-        self._census = census
-        self._barred: dict[Kind, dict[str, set[str]]] = {kind: {} for kind in census.kinds}
-        self._company: dict[Kind, set[_Domain]] = {kind: set() for kind in census.kinds}
-        self._counts: dict[tuple[Kind, Spread], Counter[str]] = {}
+    def __init__(self, census: Census, absent: _Absent) -> None:
+        self._census, self._gone = census, census.gone(absent)
+        self._added: _Tally = Counter()
         self._least: dict[tuple[Kind, Spread], int] = {}
-        for kind, nodes in census.spread_over.items():
-            for each in kind.spreads:
-                self._counts[kind, each] = Counter({n.labels[each.term.key]: 0 for n in nodes.values()})
-        for pod in census.pods.values():
-            if pod.node and pod.uid not in absent.get(pod.node, ()):
-                self.add(pod.traits, census.facts[pod.node], spreads=not pod.terminating)
 
-    def add(self, pod: Traits, node: NodeFacts, *, spreads: bool = True) -> None:
-        for kind in () if self._census.is_idle else self._census.kinds:
-            ours = (term for term in kind.traits.repels if term.covers(pod))
-            theirs = (term for term in pod.repels if term.covers(kind.traits))
-            for key, value in _domains((*ours, *theirs), node):
-                self._barred[kind].setdefault(key, set()).add(value)
-            if all(term.covers(pod) for term in kind.attracts):
-                self._company[kind].update(_domains(kind.attracts, node))
-            for each in kind.spreads if spreads else ():
-                if each.term.covers(pod) and node.name in self._census.spread_over[kind]:
-                    self._counts[kind, each][node.labels[each.term.key]] += 1
+    def add(self, pod: Traits, node: NodeFacts) -> None:
+        self._census.count(self._added, pod, node)
 
     def objection(self, kind: Kind, node: NodeFacts) -> str | None:
         """None too for a kind that the census was not taken for."""
-        if kind not in self._barred:
+        if (barring := self._census.barring.get(kind)) is None:
             return None
-        for key, values in self._barred[kind].items():
-            if node.labels.get(key) in values:
+        labels = node.labels
+        for key in barring:
+            if key in labels and self._count(kind, _APART, key, labels[key]):
                 return f"pod anti-affinity rules out its {key}"
-        if kind.attracts:
-            domains, company = _domains(kind.attracts, node), self._company[kind]
+        if keys := [term.key for term in kind.attracts]:
             # The first of a kind that seeks its own may go anywhere.
-            is_first = not company and all(term.covers(kind.traits) for term in kind.attracts)
-            if len(domains) < len(kind.attracts) or not (is_first or company.issuperset(domains)):
+            is_first = not self._count(kind, _NEAR) and all(
+                term.covers(kind.traits) for term in kind.attracts
+            )
+            if not all(
+                key in labels and (is_first or self._count(kind, _NEAR, key, labels[key])) for key in keys
+            ):
                 return "pod affinity finds no partner there"
         for each in kind.spreads:
             if node.name not in self._census.spread_over[kind] or self._skews(kind, each, node):
                 return f"it would break the spread over {each.term.key}"
         return None
 
+    def _count(self, kind: Kind, rule: str | Spread, key: str = "", value: str = "") -> int:
+        entry = kind, rule, key, value
+        return self._census.tally.get(entry, 0) - self._gone.get(entry, 0) + self._added.get(entry, 0)
+
     def _skews(self, kind: Kind, spread: Spread, node: NodeFacts) -> bool:
-        counts = self._counts[kind, spread]
-        needed = counts[node.labels[spread.term.key]] + spread.term.covers(kind.traits) - spread.max_skew
-        # The least count only grows, so the last one found often settles it.
-        if needed > self._least.get((kind, spread), 0) and len(counts) >= spread.min_domains:
-            self._least[kind, spread] = min(counts.values())
-        return needed > self._least.get((kind, spread), 0)
+        key, values = spread.term.key, self._census.values[kind, spread]
+        needed = (
+            self._count(kind, spread, key, node.labels[key])
+            + spread.term.covers(kind.traits)
+            - spread.max_skew
+        )
+        # The least count only grows, so one that was reached once often settles it.
+        if needed > self._least.get((kind, spread), 0):
+            if len(values) < spread.min_domains or any(
+                self._count(kind, spread, key, v) < needed for v in values
+            ):
+                return True
+            self._least[kind, spread] = needed
+        return False
 
 
-def _domains(terms: Sequence[Term], node: NodeFacts) -> list[_Domain]:
-    return [(term.key, node.labels[term.key]) for term in terms if term.key in node.labels]
+def _bearings(kinds: Sequence[Kind], pod: Traits) -> set[_Bearing]:
+    found: set[_Bearing] = set()
+    for kind in kinds:
+        found.update((kind, _APART, term.key) for term in kind.traits.repels if term.covers(pod))
+        found.update((kind, _APART, term.key) for term in pod.repels if term.covers(kind.traits))
+        if all(term.covers(pod) for term in kind.attracts):
+            found.update((kind, _NEAR, term.key) for term in kind.attracts)
+        found.update((kind, each, each.term.key) for each in kind.spreads if each.term.covers(pod))
+    return found

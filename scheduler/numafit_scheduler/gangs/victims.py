@@ -176,14 +176,14 @@ def _for_many(planner: Planner, view: Survey, units: Sequence[Unit], free: Rooms
     # More room is nearly always better, and there may be many priorities.
     priorities = sorted({unit.priority for unit in units})
     lowest = bisect.bisect_left(priorities, True, key=lambda highest: attempt(highest) is not None)
-    census = planner.terms.census.pods
     for highest in priorities[lowest:]:
         if plan := attempt(highest):
             nodes = {slot.node for slot in plan}
+            blockers = planner.terms.census.in_the_way(nodes)
             hit = [
                 unit
                 for unit in units
-                if unit.priority <= highest and any(p.node in nodes or p.uid in census for p in unit.pods)
+                if unit.priority <= highest and any(p.node in nodes or p.uid in blockers for p in unit.pods)
             ]
             # A victim gang also leaves room on other nodes, which may spare someone else.
             near = nodes.union(_by_node(hit), *free.values())
@@ -243,6 +243,8 @@ class _Trimming:
 
     def _follow(self, plan: Plan) -> None:
         self.plan = plan
+        census = self._planner.terms.census
+        self._blockers = functools.cache(lambda: census.in_the_way({slot.node for slot in plan}))
         self._slots: dict[str, list[Slot]] = {}
         for slot in plan:
             self._slots.setdefault(slot.node, []).append(slot)
@@ -255,11 +257,13 @@ class _Trimming:
 
     def _stands(self, spared: Sequence[Unit]) -> bool:
         planner, pods = self._planner, _pods(spared)
-        is_wide = planner.group.resources and self._effort <= _REPLANNING
-        if is_wide or any(pod.uid in planner.terms.census.pods for pod in pods):
-            self._effort += self._cost()
-            trial = self._without_all_but(spared)
-            return planner.replay(trial, self.plan) and not planner.lack(trial)
+        if self._effort <= _REPLANNING:
+            if planner.group.resources or any(pod.uid in planner.terms.census.pods for pod in pods):
+                self._effort += self._cost()
+                trial = self._without_all_but(spared)
+                return planner.replay(trial, self.plan) and not planner.lack(trial)
+        elif not self._blockers().isdisjoint(pod.uid for pod in pods):
+            return False
         for name in self._slots.keys() & {pod.node or "" for pod in pods}:
             others = (unit for unit in self._on_node[name] if unit in self.victims and unit not in spared)
             trial = self._view.only(name).without(pod for pod in _pods(others) if pod.node == name)

@@ -10,7 +10,7 @@ from numafit_scheduler.gangs import survey, victims
 from numafit_scheduler.gangs.victims import Budget
 from tests.unit.admission.nodes import GPU, gpus, node
 from tests.unit.gangs.oracle import Oracle, random_group, random_shape, random_yard
-from tests.unit.gangs.yard import EIGHT, FOUR, KEY, UNALIGNED_EIGHT, Yard, group, railed, shape
+from tests.unit.gangs.yard import EIGHT, FOUR, HOST, KEY, UNALIGNED_EIGHT, Yard, group, railed, shape
 
 PRIORITY = 5
 
@@ -161,6 +161,16 @@ def test_a_gang_evicts_a_pod_on_another_node_that_bars_its_rack():
     fill(yard, "n0", 9, 9, 9, 9)
     blocker = yard.run("n0", shape("other", apart=(("rack", "job"),)))
     assert evicted(yard, yard.members(2, shape(gpu=2))) == {blocker}
+
+
+def test_a_large_gang_evicts_only_the_pods_that_bar_its_own_nodes():
+    yard = nodes(150)
+    for name in yard.states:
+        fill(yard, name, 0, gpu=None, app="web")
+        fill(yard, name, 0, gpu=None)
+    found = search(yard, yard.members(70, shape(gpu=1, apart=((HOST, "web"), (HOST, "job")))))
+    assert Counter(yard.shapes[pod.uid].app for pod in found.pods) == {"web": 70}
+    assert {pod.node for pod in found.pods} == {slot.node for slot in found.plan}
 
 
 def test_min_resources_are_left_free():
