@@ -93,7 +93,7 @@ def of(namespace: str, labels: Mapping[str, str], owner: Owner | None, spec: Pod
     )
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def _traits(
     namespace: str,
     labels: Labels,

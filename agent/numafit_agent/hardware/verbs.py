@@ -7,6 +7,7 @@ vendors' provider libraries would otherwise stay in the agent's memory.
 import contextlib
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Collection
@@ -19,6 +20,7 @@ SOURCE = "verbs"
 
 _KINDS = ("qp", "cq", "mr", "pd", "srq")
 _TIMEOUT_SECONDS = 60
+_DEVICE_FILES = "/dev/infiniband"
 
 Capacities = dict[str, dict[str, int]]
 
@@ -37,6 +39,8 @@ def query(names: Collection[str]) -> tuple[Capacities, Source]:
         return {}, Source(SOURCE, "failed", last_line or f"pyverbs ended with status {error.returncode}")
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return {}, Source(SOURCE, "failed", f"pyverbs gave no answer: {type(error).__name__}")
+    if not (found or os.path.isdir(_DEVICE_FILES)):
+        return {}, Source(SOURCE, "absent", f"this process has no {_DEVICE_FILES}, as in an unprivileged pod")
     if missing := [name for name in names if name not in found]:
         return found, Source(SOURCE, "partial" if found else "failed", f"cannot open {', '.join(missing)}")
     return found, Source(SOURCE, "ok")

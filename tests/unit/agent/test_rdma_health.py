@@ -134,6 +134,21 @@ def test_memory_outlives_the_agent_but_not_a_reboot(host, boot, damage, kept):
     assert Stored(file, recall.Memory, {}, boot_id=boot).value == (host.memory if kept else {})
 
 
+@pytest.mark.parametrize(("folder", "status"), [(".", "failed"), ("absent", "absent")])
+def test_hcas_that_cannot_be_opened_are_a_fault_only_where_their_files_are(
+    tmp_path, monkeypatch, folder, status
+):
+    (tmp_path / "pyverbs.py").write_text(
+        "import types\n"
+        "pyverbs_error = types.SimpleNamespace(PyverbsError=TypeError)\n"
+        "device = types.SimpleNamespace(Context=int)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(verbs, "_DEVICE_FILES", str(tmp_path / folder))
+    assert verbs.query(["mlx5_0"])[1].status == status
+
+
 def test_a_verbs_library_that_crashes_costs_only_the_capacities(tmp_path, monkeypatch):
     (tmp_path / "pyverbs.py").write_text("import os; os.abort()")
     monkeypatch.syspath_prepend(tmp_path)
