@@ -38,6 +38,7 @@ class Census:
         everyone = (pod for book in cache.books.values() for pod in book.pods.values())
         asked = everyone if any(kind.terms for kind in kinds) else cache.repellers.values() if kinds else ()
         self.pods = {p.uid: p for p in asked if self._bearings(p.traits) and p.node in self.facts}
+        self.is_idle = not (self.pods or any(kind.terms for kind in kinds))
         self.tally = self._tally(self.pods.values())
         members = (kind.traits for kind in kinds)
         bearings = {
