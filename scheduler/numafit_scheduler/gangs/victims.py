@@ -132,6 +132,13 @@ def _for_one(planner: Planner, view: Survey, units: Sequence[Unit]) -> Clearance
             break
         if found := _within_budgets(on_node[name], functools.partial(_trimmed, planner, view.within([name]))):
             best, compared = best if best and best.harm <= found.harm else found, compared + 1
+    if best and len(best.units) > 1 and (planner.terms.census.pods or len(_by_node(best.units)) > 1):
+        # One victim's going may open another node, where the rest are not in the way.
+        near = {*_by_node(best.units), *planner.rooms(view)[kind]}
+        return (
+            _trimmed(planner, view.within([n for n in view.names if n in near]), best.units, best.plan)
+            or best
+        )
     return best
 
 

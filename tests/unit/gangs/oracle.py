@@ -124,6 +124,8 @@ class Oracle:
             domains = [(name, zone) for name, (own,) in zip(nodes, zones, strict=True) for zone in own]
         else:
             domains = [self.domain(name, wishes.level) for name in nodes]
+            # A peer on a node without the label shares a domain with nobody.
+            domains = [each for n, each in enumerate(domains) if each or n >= len(peers) or not wishes.spread]
         return None not in domains and len(set(domains)) == (len(domains) if wishes.spread else 1)
 
     def domain(self, name, level):

@@ -173,6 +173,13 @@ def test_a_large_gang_evicts_only_the_pods_that_bar_its_own_nodes():
     assert {pod.node for pod in found.pods} == {slot.node for slot in found.plan}
 
 
+def test_a_lone_pod_spares_a_victim_once_another_has_opened_the_rack():
+    yard = nodes(2)
+    fill(yard, "n0", 0, 0, 0, 0)
+    blocker = yard.run("n0", shape("other", apart=(("rack", "job"),)))
+    assert evicted(yard, yard.members(1, shape(gpu=2))) == {blocker}
+
+
 def test_min_resources_are_left_free():
     yard = nodes(1)
     fill(yard, "n0", 0, 0, 0, 0)
