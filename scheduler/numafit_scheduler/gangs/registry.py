@@ -68,7 +68,10 @@ class Registry:
             if new.member.key.source is Source.POD_GROUP:
                 self._wanted.set()
             self._changed(new.member.key)
-        elif new.wish and new.turned_down and not (new.terminating or new.finished):
+        elif new.wish and new.turned_down:
+            # A gated pod has the same condition, though nobody has tried it.
+            if new.terminating or new.finished or new.wish.spec.scheduling_gates:
+                return
             self.lone[lone_key(new)] = new
             self._on_change(lone_key(new))
 
@@ -91,6 +94,11 @@ class Registry:
     def is_loading(self) -> bool:
         """It is not yet known whether there are PodGroups."""
         return bool(self._pod_groups.problem) and self._pod_groups.status is None
+
+    def is_in_doubt(self, key: Key) -> bool:
+        """What we know of the group's minimum may be missing or out of date."""
+        mirror = self._pod_groups
+        return key.source is Source.POD_GROUP and bool(mirror.problem) and mirror.status not in (403, 404)
 
     def _group(self, key: Key) -> Group:
         if found := self.stored(key):

@@ -36,6 +36,8 @@ class Steward:
         if not (provisional := roster.provisional):
             self._doomed.pop(roster.group.key, None)
             return unwritten
+        if self._registry.is_in_doubt(roster.group.key):
+            return True
         if roster.has_started and not self.is_rolling_back(roster):
             for pod in provisional:
                 self._writer.confirm(pod)
