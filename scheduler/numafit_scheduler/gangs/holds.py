@@ -76,8 +76,11 @@ class Holds(dict[Key, Hold]):
         own = self[key].rooms if key in self else {}
         found: dict[str, list[Hold]] = {}
         for hold in self.values():
-            if hold.purpose is Purpose.LAUNCH or hold.priority >= pod.traits.priority:
-                for name in hold.rooms.keys() - own.keys():
+            is_launch, lead = hold.purpose is Purpose.LAUNCH, hold.priority - pod.traits.priority
+            if is_launch or lead >= 0:
+                # Room that it has freed itself can be taken from it by someone more important.
+                prevails = is_launch or (hold.purpose is Purpose.EVICTION and lead > 0)
+                for name in hold.rooms.keys() - (() if prevails else own.keys()):
                     found.setdefault(name, []).append(hold)
         is_modest = not (pod.demand.may_need_alignment or pod.traits.ports or pod.traits.repels)
         return {
