@@ -1,10 +1,18 @@
 """The nodes that kube-scheduler last offered to each sort of member. They carry all that only it can see."""
 
+import sys
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 
 from numafit_scheduler.gangs import kinds
 from numafit_scheduler.gangs.group import Group
 from numafit_scheduler.objects import PodRecord
+
+
+@lru_cache(maxsize=64)
+def shared(names: frozenset[str]) -> frozenset[str]:
+    """Thousands of waiting pods may each be offered the same thousands of names."""
+    return frozenset(map(sys.intern, names))
 
 
 class Offers:
@@ -12,13 +20,9 @@ class Offers:
 
     def __init__(self) -> None:
         self._offers: dict[Hashable, tuple[frozenset[str], float]] = {}
-        self._latest: frozenset[str] = frozenset()
 
     def note(self, group: Group, pod: PodRecord, names: Iterable[str], now: float) -> None:
-        # Members with volumes of their own each have an offer, mostly of the same thousands of names.
-        if (offered := frozenset(names)) != self._latest:
-            self._latest = offered
-        self._offers[kinds.likeness(group, pod)] = self._latest, now
+        self._offers[kinds.likeness(group, pod)] = shared(frozenset(names)), now
 
     def of(self, group: Group, pod: PodRecord) -> frozenset[str] | None:
         found = self._offers.get(kinds.likeness(group, pod))
