@@ -8,7 +8,7 @@ from numafit_scheduler.gangs import shortfall, survey, victims
 from numafit_scheduler.gangs.group import Source
 from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
 from numafit_scheduler.gangs.planner import Planner
-from numafit_scheduler.gangs.preemptor import Preemptor
+from numafit_scheduler.gangs.preemptor import Preemptor, has_volumes
 from numafit_scheduler.gangs.roster import Roster
 from numafit_scheduler.gangs.steward import Steward
 from numafit_scheduler.gangs.wait import Wait
@@ -41,6 +41,13 @@ class Keeper:
         if not await self._preempt(roster, pods, wait, futile, alike) and not hold:
             self._keep_nodes(roster, pods, wait, futile, alike)
 
+    async def reach_volumes(self, roster: Roster, wait: Wait) -> None:
+        """For a gang whose room is not offered to it: its volumes may be where there is none."""
+        pods = roster.essential() or roster.waiting[:1]
+        if has_volumes(pods) and roster.group.key not in self._holds:
+            wait.shuns_free_room = True
+            await self._preempt(roster, pods, wait, set(), None)
+
     async def _preempt(
         self, roster: Roster, pods: Sequence[PodRecord], wait: Wait, futile: set[Hashable], alike: Hashable
     ) -> bool:
@@ -49,11 +56,10 @@ class Keeper:
         if not wait.has_come(wait.preempts_from, self._clock()):
             return False
         search = Purpose.EVICTION, alike
-        if search in futile or (found := await self._preemptor.attempt(roster, pods)) is None:
+        if search in futile or (found := await self._preemptor.attempt(roster, pods, wait)) is None:
             # A pod with volumes may fail for reasons of its own, and so may one that has left meanwhile.
-            if self._preemptor.may(roster, pods) and not any(
-                p.wish and p.wish.spec.has_volume_claims for p in pods
-            ):
+            is_peculiar = has_volumes(pods) or wait.shuns_free_room or wait.stuck
+            if self._preemptor.may(roster, pods) and not is_peculiar:
                 futile.add(search)
             now = self._clock()
             wait.preempts_from = now + _SEARCH_PAUSES[0]
@@ -61,6 +67,7 @@ class Keeper:
             return False
         if found.pods:
             self.preemptions += 1
+            wait.failures = 0
             self._steward.tell(roster, "Preempting", f"pods of lower priority evicted: {len(found.pods):,}")
             self._steward.nominate(roster, found.plan[0].node)
         return True
@@ -109,8 +116,11 @@ class Keeper:
         if hold.purpose is Purpose.PATIENCE:
             wait.futile_keeps, wait.keeps_from = wait.futile_keeps + 1, now + patience
         else:
+            if now - hold.since > limit:
+                wait.stuck |= {uid for uid, name in left.items() if books[name].pods[uid].terminating}
+                wait.shuns_free_room |= not left
             # Victims that bought nothing mean an obstacle that we cannot see, and more would buy no more.
-            wait.futile_evictions += not left and hold.has_evicted
+            wait.futile_evictions += hold.has_evicted and left.keys() <= wait.stuck
             wait.preempts_from = now + _ARRIVAL_SECONDS * (2 ** min(wait.futile_evictions, 8) - 1)
             self._steward.nominate(roster, None)
 

@@ -3,6 +3,10 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence, Set
 
+from msgspec.structs import replace
+
+from numafit import demand as demands
+from numafit.errors import InputError
 from numafit.kube.client import Client
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs import constraints, survey, victims
@@ -11,6 +15,7 @@ from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
 from numafit_scheduler.gangs.planner import Planner
 from numafit_scheduler.gangs.roster import Roster
 from numafit_scheduler.gangs.victims import Budget, Clearance
+from numafit_scheduler.gangs.wait import Wait
 from numafit_scheduler.gangs.writer import Writer, reference
 from numafit_scheduler.objects import PodRecord
 
@@ -40,25 +45,29 @@ class Preemptor:
             roster.priority > min(self._cache.priorities, default=roster.priority)
             and self._is_current(roster)
             and not any(spec.preemption_policy == "Never" or spec.resource_claims for spec in specs)
-            and not any(pod.demand.unjudged for pod in pods)
+            and all(map(_is_valid, pods))
         )
 
-    async def attempt(self, roster: Roster, pods: Sequence[PodRecord]) -> Clearance | None:
+    async def attempt(self, roster: Roster, pods: Sequence[PodRecord], wait: Wait) -> Clearance | None:
         """With a clearance there is a hold, and its victims have been told to go. Raises ApiError."""
         key, clock = roster.group.key, asyncio.get_running_loop().time
-        if self._search(roster, pods, (), {}, set()) is None:
+
+        def is_needless(found: Clearance) -> bool:
+            return wait.shuns_free_room and not (found.units or self._leaving(found, wait.stuck))
+
+        first = self._search(roster, pods, (), {}, set(), wait.stuck)
+        if first is None or (is_needless(first) and not has_volumes(pods)):
             return None
         budgets = await constraints.budgets(self._api)
         reach = await constraints.volume_reach(self._api, pods, dict(self._cache.facts))
         protected: set[str] = set()
         for _ in range(_SEARCHES):
-            found = (
-                self._search(roster, pods, budgets, reach, protected) if self._is_current(roster) else None
-            )
-            if found is None:
+            if not self._is_current(roster):
                 return None
-            books = (self._cache.books.get(name) for name in {slot.node for slot in found.plan})
-            leaving = [pod for book in books if book for pod in book.pods.values() if pod.terminating]
+            found = self._search(roster, pods, budgets, reach, protected, wait.stuck)
+            if found is None or is_needless(found):
+                return None
+            leaving = self._leaving(found, wait.stuck)
             self._holds[key] = Hold.of(Purpose.EVICTION, roster, found.plan, (*found.pods, *leaving), clock())
             self._holds[key].has_evicted = bool(found.units)
             refusals = await asyncio.gather(*(self._writer.evict(pod, dry_run=True) for pod in found.pods))
@@ -69,6 +78,11 @@ class Preemptor:
                 return None
             protected.update(pod.uid for pod, refusal in zip(found.pods, refusals, strict=True) if refusal)
         return None
+
+    def _leaving(self, found: Clearance, stuck: Set[str]) -> list[PodRecord]:
+        books = (self._cache.books.get(name) for name in {slot.node for slot in found.plan})
+        pods = (pod for book in books if book for pod in book.pods.values())
+        return [pod for pod in pods if pod.terminating and pod.uid not in stuck]
 
     async def _evict(self, key: Key, found: Clearance) -> bool:
         answers = await asyncio.gather(*(self._writer.evict(pod, dry_run=False) for pod in found.pods))
@@ -86,6 +100,7 @@ class Preemptor:
         budgets: Sequence[Budget],
         reach: Mapping[str, frozenset[str]],
         protected: Set[str],
+        stuck: Set[str],
     ) -> Clearance | None:
         cache, group = self._cache, roster.group
         planner = Planner(cache, self._levels, group, pods, roster.bound, lambda pod: reach.get(pod.uid))
@@ -99,5 +114,23 @@ class Preemptor:
             if name in cache.books and (pod := cache.books[name].pods.get(uid))
         )
         view = survey.after_departures(self._holds.view(cache, roster)).without(evicted)
+        if stuck:
+            absent = {name: left for name, uids in view.absent.items() if (left := uids - stuck)}
+            view, protected = replace(view, absent=absent), protected | stuck
         units = victims.below(view, roster.priority, group.key, budgets)
         return victims.find(planner, view, [u for u in units if not any(p.uid in protected for p in u.pods)])
+
+
+def has_volumes(pods: Sequence[PodRecord]) -> bool:
+    return any(pod.wish and pod.wish.spec.has_volume_claims for pod in pods)
+
+
+def _is_valid(pod: PodRecord) -> bool:
+    """Filter turns the others down, whatever room there is."""
+    try:
+        demands.check_size(pod.demand)
+        if pod.wish and (pod.member or pod.demand.may_need_alignment):
+            demands.check_wishes(pod.wish.spec)
+    except InputError:
+        return False
+    return True

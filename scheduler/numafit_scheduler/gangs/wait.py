@@ -21,8 +21,14 @@ class Wait(Struct):
     """A new offer cuts its rest short."""
     asked_at: float | None = None
     """When kube-scheduler was asked for fresh offers."""
+    is_awaited: bool = False
+    """Those behind it wait for the answer too."""
     preempts_from: float = -math.inf
     futile_evictions: int = 0
+    shuns_free_room: bool = False
+    """Room that was free anyway has been kept for it in vain, or was not offered to it."""
+    stuck: frozenset[str] = frozenset()
+    """The UIDs of terminating pods that it has waited for in vain."""
     keeps_from: float = -math.inf
     futile_keeps: int = 0
     why: str = ""
