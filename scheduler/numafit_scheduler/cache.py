@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 DEAD_SECONDS = 15.0
 # kube-scheduler does not say when it gives up on a pod between filter and bind.
 RESERVATION_SECONDS = 10.0
+# kube-scheduler has volumes provisioned between filter and bind, which ties them to the node.
+PROVISIONING_SECONDS = 120.0
 # A refusal may have had a passing cause, and an idle node's state never changes.
 BAR_SECONDS = 600.0
 

@@ -12,7 +12,7 @@ from numafit.errors import InputError
 from numafit.kube.client import Client
 from numafit_scheduler import order, preemption, shortlist
 from numafit_scheduler.binder import Binder, BindError
-from numafit_scheduler.cache import RESERVATION_SECONDS, Cache
+from numafit_scheduler.cache import PROVISIONING_SECONDS, RESERVATION_SECONDS, Cache
 from numafit_scheduler.gangs.marshal import Marshal
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
 from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
@@ -23,8 +23,6 @@ from numafit_scheduler.waker import Waker
 _HIGHEST_SCORE = 5
 # Only bind tells which node of a list won, and the next pod's filter call can overtake it.
 _WINNER_SECONDS = 0.1
-# kube-scheduler has volumes provisioned between filter and bind, which ties them to the node.
-_PROVISIONING_SECONDS = 120.0
 _FILTERED_KEPT = 10_000
 
 
@@ -78,6 +76,7 @@ class Extender:
         """`pods` are all that exist. Whoever turned some of them down will not wake them."""
         self.stand_down()
         self._standing_by = False
+        self.gangs.take_over()
         for pod in pods:
             self._adopt(pod)
         self.cache.prepare()
@@ -146,7 +145,7 @@ class Extender:
             return Filtered([earlier])
         passed, unsteady = self._choose(pod, strategy, offered)
         if len(passed) == 1:
-            lifetime = _PROVISIONING_SECONDS if pod.spec.has_volume_claims else RESERVATION_SECONDS
+            lifetime = PROVISIONING_SECONDS if pod.spec.has_volume_claims else RESERVATION_SECONDS
             cache.reserve(record.uid, passed[0], demand, lifetime)
         elif passed:
             self._undecided = record.uid, asyncio.Event()

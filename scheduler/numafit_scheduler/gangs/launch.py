@@ -10,8 +10,11 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.group import PROVISIONAL
+from numafit_scheduler.gangs.holds import Hold
 from numafit_scheduler.gangs.kinds import Kind, followers
 from numafit_scheduler.gangs.planner import Plan
+from numafit_scheduler.gangs.writer import timestamp
 from numafit_scheduler.objects import PodRecord
 
 # With a bind's own wait, less than kube-scheduler's `httpTimeout`. A gang so large that it is still being
@@ -20,10 +23,10 @@ HOLD_SECONDS = 20.0
 
 
 class Launch:
-    """`annotations` go onto each member with its binding."""
+    """`is_first` says that the gang has yet to start whole. `earlier` is the hold that it had before."""
 
-    def __init__(self, plan: Plan, annotations: Mapping[str, str], now: float) -> None:
-        self.annotations = annotations
+    def __init__(self, plan: Plan, now: float, *, is_first: bool, earlier: Hold | None) -> None:
+        self.is_first, self.earlier = is_first, earlier
         self.began = self.progressed = now
         self.woken: set[str] = set()
         self.woken_at = now
@@ -76,6 +79,16 @@ class Launch:
     def unseated(self) -> Sequence[PodRecord]:
         due = (kind for kind in self._free if self.is_committed or kind not in self._followers)
         return [pod for kind in due for pod in kind.members if pod.uid not in self.seats]
+
+    def marks(self) -> Mapping[str, str]:
+        """The annotations of a member that is bound now. A launch can take longer than its gang's timeout."""
+        return {PROVISIONAL: timestamp()} if self.is_first else {}
+
+    @property
+    def awaits_volumes(self) -> bool:
+        """kube-scheduler has them provisioned between a member's filter and bind calls."""
+        wishes = (self.pods[uid].wish for uid in self.seats.keys() - self.sent)
+        return self.is_committed and any(wish and wish.spec.has_volume_claims for wish in wishes)
 
     def commit(self) -> None:
         self.is_committed = True

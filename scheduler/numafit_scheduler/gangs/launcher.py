@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from numafit_scheduler.cache import Cache
+from numafit_scheduler.cache import PROVISIONING_SECONDS, Cache
 from numafit_scheduler.gangs.draft import Slot
-from numafit_scheduler.gangs.group import PROVISIONAL, Key
+from numafit_scheduler.gangs.group import Key
 from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
 from numafit_scheduler.gangs.launch import HOLD_SECONDS, Launch
 from numafit_scheduler.gangs.offers import Offers
 from numafit_scheduler.gangs.planner import Plan, Planner
 from numafit_scheduler.gangs.roster import Roster
-from numafit_scheduler.gangs.writer import Writer, timestamp
+from numafit_scheduler.gangs.writer import Writer
 from numafit_scheduler.objects import PodRecord
 
 # A member that kube-scheduler has an error for is tried again after up to 10 s.
@@ -38,8 +38,8 @@ class Launcher:
 
     def begin(self, roster: Roster, plan: Plan) -> None:
         key, now = roster.group.key, self._clock()
-        marks = {} if roster.has_started else {PROVISIONAL: timestamp()}
-        self.launches[key] = launch = Launch(plan, marks, now)
+        launch = Launch(plan, now, is_first=not roster.has_started, earlier=self._holds.get(key))
+        self.launches[key] = launch
         launch.version = self._cache.version
         self._holds[key] = Hold.of(Purpose.LAUNCH, roster, plan, (), now)
         self._wake(launch)
@@ -65,7 +65,9 @@ class Launcher:
             (p for u, p in launch.pods.items() if u not in waiting and u not in launch.seats), None
         ):
             launch.fail(f"{gone.name} is no longer waiting")
-        elif now - launch.progressed > _STALL_SECONDS:
+        elif (idle := now - launch.progressed) > _STALL_SECONDS and not (
+            idle < PROVISIONING_SECONDS and launch.awaits_volumes
+        ):
             late = next(iter(launch.unseated()), None)
             launch.fail(
                 f"kube-scheduler finds no node for {late.name}" if late else "its binding has stalled"
@@ -85,13 +87,20 @@ class Launcher:
         if is_over:
             del self.launches[key]
             self._holds.pop(key, None)
+            if launch.failure and launch.earlier and launch.earlier.purpose is Purpose.EVICTION:
+                # Or the victims' successors would take the room, and be evicted in their turn.
+                self._holds[key] = launch.earlier
             self._on_end(roster, launch)
 
-    def stand_down(self) -> None:
-        for launch in self.launches.values():
+    def drop(self, key: Key, reason: str) -> None:
+        """No more of its members are bound."""
+        if launch := self.launches.pop(key, None):
             launch.is_committed = False
-            launch.fail("the scheduler's term has ended")
-        self.launches.clear()
+            launch.fail(reason)
+
+    def stand_down(self) -> None:
+        for key in list(self.launches):
+            self.drop(key, "the scheduler's term has ended")
 
     def _wake(self, launch: Launch) -> None:
         now = self._clock()

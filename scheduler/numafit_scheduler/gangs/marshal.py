@@ -5,12 +5,12 @@ import contextlib
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 
 from numafit.kube.client import ApiError, Client
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.cache import Cache
-from numafit_scheduler.gangs import keeper, kinds, shortfall
+from numafit_scheduler.gangs import keeper, kinds, offers, shortfall
 from numafit_scheduler.gangs.group import Key, Source
 from numafit_scheduler.gangs.holds import Holds, Purpose
 from numafit_scheduler.gangs.launch import Launch
@@ -59,7 +59,10 @@ class Marshal:
         self.keeper = keeper.Keeper(settings, cache, self.holds, preemptor, self._steward)
         self._waits: dict[Key, Wait] = {}
         self._attention: set[Key] = set()
-        self._deflected: dict[str, tuple[PodRecord, set[str]]] = {}
+        self._deflected: dict[str, tuple[PodRecord, frozenset[str]]] = {}
+        self._is_standby = False
+        self._stalled_at = -math.inf
+        """When those behind a gang last waited for offers that did not come."""
         self._news = asyncio.Event()
         self._clock = asyncio.get_running_loop().time
 
@@ -74,13 +77,17 @@ class Marshal:
         self._steward.forget_all()
         for table in (self.holds, self._waits, self._deflected):
             table.clear()
+        self._is_standby, self._attention = True, set()
+
+    def take_over(self) -> None:
+        self._is_standby = False
         self._attention = {*self.registry.members, *self.registry.lone}
         self._news.set()
 
     def seat(self, key: Key, pod: PodRecord, names: Sequence[str]) -> str | None:
         """A member's filter call: its node, if its group is being launched."""
         roster, offered, wait = self.registry.roster(key), frozenset(names), self._wait(key)
-        if wait.offers.of(roster.group, pod) != offered:
+        if wait.asked_at is not None or wait.offers.of(roster.group, pod) != offered:
             wait.tried, wait.rests_until = None, -math.inf if wait.awaits_offer else wait.rests_until
         wait.offers.note(roster.group, pod, offered, self._clock())
         self._attention.add(key)
@@ -96,7 +103,7 @@ class Marshal:
         try:
             with launch.sending(pod.uid):
                 await launch.await_turn(pod.uid, node)
-                yield launch.annotations
+                yield launch.marks()
         finally:
             self._news.set()
 
@@ -106,7 +113,7 @@ class Marshal:
 
     def deflected(self, pod: PodRecord, names: set[str]) -> None:
         """It has found no node, and is to be woken when one of these is no longer kept."""
-        self._deflected[pod.uid] = pod, names
+        self._deflected[pod.uid] = pod, offers.shared(frozenset(names))
 
     def waiting(self) -> int:
         return sum(bool(self.registry.roster(key).waiting) for key in self.registry.members)
@@ -141,7 +148,7 @@ class Marshal:
     def _on_group(self, key: Key) -> None:
         if wait := self._waits.get(key):
             wait.tried = None
-        if key.source is not Source.POD or self._settings.preempt:
+        if not self._is_standby and (key.source is not Source.POD or self._settings.preempt):
             self._attention.add(key)
             self._news.set()
 
@@ -159,11 +166,13 @@ class Marshal:
         return self._cache.version, frozenset(self.holds)
 
     def _due(self) -> list[Key]:
+        circumstances, now = self._circumstances(), self._clock()
         keys = [key for key in self._waits if key.source is not Source.POD]
         if self._settings.preempt and self.registry.lone:
             lowest = min(self._cache.priorities, default=math.inf)
-            keys += [key for key, pod in self.registry.lone.items() if pod.traits.priority > lowest]
-        circumstances, now = self._circumstances(), self._clock()
+            outranking = (key for key, pod in self.registry.lone.items() if pod.traits.priority > lowest)
+            # All that is done for a lone pod is a search for victims.
+            keys += [key for key in outranking if self._wait(key).preempts_from <= now]
         due = (
             k for k in keys if k not in self._launcher.launches and self._wait(k).is_due(circumstances, now)
         )
@@ -198,25 +207,45 @@ class Marshal:
                 rested = self._clock()
 
     def _tend(self) -> None:
-        launches = self._launcher.launches
-        for key in list(launches):
-            self._launcher.tend(self.registry.roster(key))
+        for key in list(self._launcher.launches):
+            with self._contained(key):
+                self._launcher.tend(self.registry.roster(key))
         for key in list(self._attention):
-            roster, is_gang = self.registry.roster(key), key.source is not Source.POD
-            why = self._waits[key].why if key in self._waits else ""
-            if not (is_gang and self._steward.tend(roster, is_launching=key in launches, why=why)):
-                self._attention.discard(key)
-            if is_gang and roster.waiting:
-                self._wait(key)
-            elif not (roster.waiting or key in launches):
-                self._waits.pop(key, None)
-                self.holds.pop(key, None)
+            with self._contained(key):
+                self._attend(key)
         for key, hold in list(self.holds.items()):
             if hold.purpose is not Purpose.LAUNCH:
-                self.keeper.review(self.registry.roster(key), hold, self._wait(key))
+                with self._contained(key):
+                    self.keeper.review(self.registry.roster(key), hold, self._wait(key))
         kept = {name for hold in self.holds.values() for name in hold.rooms} if self._deflected else set()
-        for uid in [uid for uid, (_, names) in self._deflected.items() if not names <= kept]:
+        opened = {names for names in {names for _, names in self._deflected.values()} if not names <= kept}
+        for uid in [uid for uid, (_, names) in self._deflected.items() if names in opened]:
             self._wake(self._deflected.pop(uid)[0])
+
+    @contextlib.contextmanager
+    def _contained(self, key: Key) -> Iterator[None]:
+        """One odd group must not cost the others their scheduler, or their nodes."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("cannot tend a group", extra={"group": str(key), "reason": str(error)})
+            self._launcher.drop(key, str(error))
+            self.holds.pop(key, None)
+            self._attention.discard(key)
+            if wait := self._waits.get(key):
+                wait.rest(self._clock())
+
+    def _attend(self, key: Key) -> None:
+        roster, is_gang = self.registry.roster(key), key.source is not Source.POD
+        is_launching = key in self._launcher.launches
+        why = self._waits[key].why if key in self._waits else ""
+        if not (is_gang and self._steward.tend(roster, is_launching=is_launching, why=why)):
+            self._attention.discard(key)
+        if is_gang and roster.waiting:
+            self._wait(key)
+        elif not (roster.waiting or is_launching):
+            self._waits.pop(key, None)
+            self.holds.pop(key, None)
 
     async def _serve(self, roster: Roster, wait: Wait, futile: set[Hashable]) -> bool:
         """Returns whether those behind it must wait."""
@@ -234,12 +263,15 @@ class Marshal:
             if (alike := keeper.likeness(roster, planner, self.holds)) in futile or not planner.plan(view):
                 futile.add(alike)
             elif self._launch(roster, wait, planner):
-                return True
+                return roster.group.key in self._launcher.launches or wait.is_awaited
             else:
                 has_room = True
-        wait.asked_at = None
+        if has_room and wait.is_awaited:
+            self._stalled_at = self._clock()
+        wait.asked_at, wait.is_awaited = None, False
         if has_room:
             self._report(roster, wait, lambda: [Shortfall("", 0, 0, _NOT_OFFERED)])
+            await self.keeper.reach_volumes(roster, wait)
             wait.rest(self._clock(), awaits_offer=True)
         else:
             planner = self._planner(roster, roster.essential() or roster.waiting[:1])
@@ -263,9 +295,9 @@ class Marshal:
         return False
 
     def _planner(
-        self, roster: Roster, pods: Sequence[PodRecord], offers: kinds.Offers = lambda pod: None
+        self, roster: Roster, pods: Sequence[PodRecord], offered: kinds.Offers = lambda pod: None
     ) -> Planner:
-        return Planner(self._cache, self._settings.levels, roster.group, pods, roster.bound, offers)
+        return Planner(self._cache, self._settings.levels, roster.group, pods, roster.bound, offered)
 
     def _launch(self, roster: Roster, wait: Wait, blind: Planner) -> bool:
         """For members that fit by all that we can see. False if kube-scheduler's offers rule them out."""
@@ -278,7 +310,7 @@ class Marshal:
                 roster, pods, lambda pod: None if pod.uid in followers else wait.offers.of(group, pod)
             )
             if plan := planner.plan(self.holds.view(self._cache, roster)):
-                wait.asked_at = None
+                wait.asked_at, wait.is_awaited = None, False
                 self._launcher.begin(roster, plan)
                 return True
         # An offer is as old as the member's last try, and room may have come free since.
@@ -287,9 +319,15 @@ class Marshal:
         stale = wait.offers.lacking(group, leaders, wait.asked_at)
         if not stale or now - wait.asked_at > _RIGHT_OF_WAY_SECONDS:
             return False
-        for pod in stale if is_first else ():
-            self.writer.wake(pod)
-        wait.tried = None
+        if is_first:
+            # Any number of gangs may never be offered a node, and must not hold up the line in turns.
+            wait.is_awaited = not wait.awaits_offer and now - self._stalled_at > _RIGHT_OF_WAY_SECONDS
+            for pod in stale:
+                self.writer.wake(pod)
+        if wait.is_awaited:
+            wait.tried = None
+        else:
+            wait.has_come(wait.asked_at + _RIGHT_OF_WAY_SECONDS + _TICK_SECONDS, now)
         return True
 
     def _on_launched(self, roster: Roster, launch: Launch) -> None:

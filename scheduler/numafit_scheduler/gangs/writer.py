@@ -26,7 +26,7 @@ _STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
 def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.fromtimestamp(time.time(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def age(stamp: str) -> float:

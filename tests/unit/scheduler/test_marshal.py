@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 
 import msgspec
 import pytest
@@ -13,7 +14,7 @@ from numafit.kube.client import ApiError
 from numafit_scheduler import objects
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.extender import Extender
-from numafit_scheduler.gangs import group, keeper, launcher
+from numafit_scheduler.gangs import constraints, group, keeper, launcher
 from numafit_scheduler.settings import Settings
 from tests.unit.scheduler.test_extender import GPU, holding, publish, state, turns
 
@@ -50,16 +51,18 @@ class World:
 
     def __init__(self, **settings):
         self.api = Api()
-        self.extender = Extender(Settings(**settings), self.api)
+        self.problem = None
+        self.extender = Extender(Settings(**settings), self.api, lambda: self.problem)
         self.pods, self.records = {}, {}
         self._serial = itertools.count()
         for name in NODES:
             self.extender.cache.on_node(None, NodeFacts(name, allocatable={GPU: 8, "pods": 100}))
             publish(self.extender.cache, state(4, 4), name)
 
-    def add(self, name, gpus, *, size=None, labels=None, node=None, **spec):
-        annotations = {group.NAME: name.split("-")[0], group.SIZE: str(size)} if size else {}
-        metadata = {"name": name, "namespace": "ns", "uid": name, "annotations": annotations}
+    def add(self, name, gpus, *, size=None, labels=None, node=None, annotations=None, **spec):
+        if size:
+            annotations = {group.NAME: name.split("-")[0], group.SIZE: str(size)}
+        metadata = {"name": name, "namespace": "ns", "uid": name, "annotations": annotations or {}}
         metadata |= {
             "labels": labels or {},
             "creationTimestamp": f"2999-01-01T00:00:{next(self._serial):02}Z",
@@ -142,6 +145,7 @@ async def test_a_plan_that_breaks_before_the_last_seat_binds_nobody_and_holds_no
     elif upset == "member deleted":
         world.show(others[0], None)
     elif upset == "term ended":
+        world.problem = "another replica leads"
         world.extender.stand_down()
     else:
         monkeypatch.setattr(launcher, "_STALL_SECONDS", 0)
@@ -241,3 +245,185 @@ async def test_nodes_that_are_kept_in_vain_are_opened_again():
         small = world.add("small", 1)
         await until(lambda: not world.extender.gangs.holds)
         assert await world.offer(small)
+
+
+def change(world, name, **fields):
+    world.show(name, replace(world.records[name], **fields))
+
+
+def marks_cleared(world):
+    patches = ((path, body.get("metadata", {}).get("annotations") or {}) for path, body in world.api.calls)
+    return [path for path, given in patches if given.get(group.PROVISIONAL, "") is None]
+
+
+async def expire(world):
+    """Lets the time of the only hold run out."""
+    holds = world.extender.gangs.holds
+    ((key, hold),) = holds.items()
+    hold.since -= 1000
+    await until(lambda: holds.get(key) is not hold)
+
+
+async def a_round(world):
+    """Returns when a gang that comes after all others has been looked at."""
+    name = world.add(f"last{len(world.pods)}", 5, size=1)
+    key = world.records[name].member.key
+    await until(lambda: getattr(world.extender.gangs._waits.get(key), "told", ""))
+    world.show(name, None)
+
+
+async def test_a_half_bound_gang_keeps_its_marks_while_its_pod_group_is_still_being_read(world):
+    listed, get = asyncio.Event(), world.api.get
+
+    async def slow(*args, **named):
+        await listed.wait()
+        return await get(*args, **named)
+
+    world.api.get, world.api.lists = slow, 404
+    name = world.add("half", 4, node="n0", labels={group.POD_GROUP_LABEL: "job"})
+    change(world, name, started=True, provisional="2000-01-01T00:00:00Z")
+    await a_round(world)
+    assert marks_cleared(world) == []
+    # There turns out to be no such PodGroup, so there is nothing to complete.
+    listed.set()
+    await until(lambda: marks_cleared(world))
+
+
+async def test_a_mark_says_when_the_member_was_bound_and_not_when_its_launch_began(world, monkeypatch):
+    first, last = gang(world, 2)
+    held = await world.seat(first)
+    monkeypatch.setattr(time, "time", lambda: 4102444800.0)
+    await asyncio.gather(held, await world.seat(last))
+    marks = [body["metadata"]["annotations"] for path, body in world.api.calls if path.endswith("/binding")]
+    assert marks == [{group.PROVISIONAL: "2100-01-01T00:00:00Z"}] * 2
+
+
+async def test_a_launch_waits_for_the_volumes_of_a_seated_member(world):
+    name = world.add("g-0", 4, size=1, volumes=[{"name": "d", "persistentVolumeClaim": {"claimName": "d"}}])
+    await world.offer(name)
+    launches = world.extender.gangs._launcher.launches
+    await until(lambda: launches)
+    (node,) = await world.offer(name)
+    (launch,) = launches.values()
+    launch.progressed -= 3 * launcher._STALL_SECONDS
+    world.extender.gangs._tend()
+    await world.extender.bind(name, world.records[name], node)
+    assert world.api.done("binding") == [name]
+
+
+async def test_gangs_that_kube_scheduler_never_offers_a_node_do_not_stall_the_next(world):
+    for number in range(40):
+        world.add(f"unoffered{number}", 1, size=1)
+    await (await world.seat(world.add("good", 1, size=1)))
+    assert world.api.done("binding") == ["good"]
+
+
+async def test_a_fault_in_tending_one_group_does_not_end_the_marshal(world, monkeypatch):
+    steward = world.extender.gangs._steward
+    tend = steward.tend
+    monkeypatch.setattr(
+        steward, "tend", lambda each, **named: 1 / 0 if each.group.key.name == "odd" else tend(each, **named)
+    )
+    world.add("odd", 5, size=1)
+    await (await world.seat(world.add("good", 1, size=1)))
+    assert world.api.done("binding") == ["good"]
+
+
+async def test_a_pod_that_is_refused_for_an_unseen_reason_does_not_keep_a_free_node_for_ever(world):
+    world.add("low", 1, node="n0")
+    world.add("urgent", 4, priority=5)
+    await until(lambda: world.extender.gangs.holds)
+    await expire(world)
+    await a_round(world)
+    assert not world.extender.gangs.holds
+    # It still preempts once there is no room.
+    world.add("v0", 4, node="n0")
+    for name in ("v1", "v2"):
+        world.add(name, 4, node="n1")
+    await until(lambda: world.api.done("eviction"))
+
+
+async def test_a_preemptor_does_not_wait_for_ever_for_a_pod_that_is_stuck_terminating(world):
+    crowd(world)
+    change(world, "v3", terminating=True)
+    world.add("urgent", 4, priority=5)
+    await until(lambda: world.extender.gangs.holds)
+    assert world.api.done("eviction") == []
+    await expire(world)
+    await until(lambda: world.api.done("eviction") == ["v0"])
+
+
+async def test_a_preemptor_may_not_take_its_node_from_a_higher_one(world):
+    crowd(world)
+    change(world, "v1", traits=world.records["v2"].traits)
+    holds = world.extender.gangs.holds
+    world.add("urgent", 4, priority=5)
+    await until(lambda: world.api.done("eviction"))
+    world.add("higher", 4, priority=7)
+    await until(lambda: len(holds) == 2)
+    world.show("v0", None)
+    publish(world.extender.cache, holding(state(4, 4), world.records["v1"]), "n0")
+    assert await world.offer("urgent") == []
+    assert await world.offer("higher") == ["n0"]
+
+
+async def test_a_gang_whose_launch_breaks_keeps_the_room_that_it_has_freed(world):
+    crowd(world)
+    name = world.add("g-0", 4, size=1, priority=5)
+    await until(lambda: world.api.done("eviction"))
+    world.show("v0", None)
+    publish(world.extender.cache, holding(state(4, 4), world.records["v1"]), "n0")
+    world.api.refuses = lambda path, body: 403 if path.endswith("/binding") else None
+    with pytest.raises(ApiError):
+        await (await world.seat(name))
+    await until(lambda: "planning again" in world.api.told())
+    assert await world.offer(world.add("v0-again", 4, priority=1)) == []
+
+
+async def test_nobody_is_evicted_for_a_pod_that_filter_would_refuse(world):
+    crowd(world)
+    world.add("urgent", 4, priority=5, annotations={"numafit.io/require-pair": "nonsense"})
+    await a_round(world)
+    assert world.api.done("eviction") == []
+
+
+async def test_a_gated_pod_is_no_work(world):
+    crowd(world)
+    world.add("gated", 4, priority=5, schedulingGates=[{"name": "queue"}])
+    assert world.extender.gangs._patience() is None
+
+
+async def test_a_standby_remembers_nothing_of_groups_that_have_gone_and_takes_up_the_rest():
+    world = World(preempt=True)
+    world.extender.stand_down()
+    for name in (world.add("lone", 1), world.add("g-0", 1, size=2)):
+        world.show(name, None)
+    assert not world.extender.gangs._attention
+    world.add("h-0", 1, size=2)
+    world.extender.take_over(world.records.values())
+    assert [key.name for key in world.extender.gangs._attention] == ["h"]
+
+
+async def test_waiting_gangs_share_one_copy_of_the_same_offer(world):
+    records = [world.records[world.add(name, 5, size=1)] for name in "ab"]
+    gangs = world.extender.gangs
+    for pod in records:
+        await world.offer(pod.name)
+    first, second = (
+        gangs._waits[pod.member.key].offers.of(gangs.registry.roster(pod.member.key).group, pod)
+        for pod in records
+    )
+    assert first == set(NODES)
+    assert first is second
+
+
+async def test_a_gang_preempts_where_its_volume_is_although_there_is_room_elsewhere(world, monkeypatch):
+    async def reach(api, pods, facts):
+        return {pod.uid: frozenset(["n0"]) for pod in pods}
+
+    monkeypatch.setattr(constraints, "volume_reach", reach)
+    for number in range(2):
+        world.add(f"v{number}", 4, node="n0", priority=number)
+    volumes = [{"name": "d", "persistentVolumeClaim": {"claimName": "d"}}]
+    world.add("g-0", 4, size=1, priority=5, volumes=volumes)
+    await until(lambda: world.api.done("eviction") == ["v0"])
