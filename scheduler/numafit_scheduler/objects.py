@@ -18,6 +18,7 @@ from numafit.podspec import PodSpec
 from numafit_scheduler import traits
 from numafit_scheduler.gangs import group
 from numafit_scheduler.gangs.group import Membership
+from numafit_scheduler.settings import STRATEGY_ANNOTATION
 from numafit_scheduler.traits import Owner, Traits, Wish
 
 
@@ -110,7 +111,9 @@ def pod_record(pod: Pod) -> PodRecord:
         member=group.membership(namespace, metadata.labels, metadata.annotations, owner),
         provisional=metadata.annotations.get(group.PROVISIONAL),
         grace_seconds=30 if (grace := pod.spec.termination_grace_period_seconds) is None else grace,
-        wish=None if pod.spec.node_name else Wish(pod.wishes, status.nominated_node_name),
+        wish=None
+        if pod.spec.node_name
+        else Wish(pod.wishes, status.nominated_node_name, metadata.annotations.get(STRATEGY_ANNOTATION)),
         ended=max((each.last_transition_time or "" for each in conditions), default="") if finished else "",
     )
 

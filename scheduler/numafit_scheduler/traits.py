@@ -70,6 +70,7 @@ class Wish(Struct, frozen=True):
 
     spec: PodSpec
     nominated: str | None = None
+    strategy: str | None = None
 
     @property
     def node_rules(self) -> bytes:

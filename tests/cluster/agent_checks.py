@@ -70,11 +70,23 @@ def extension(nrt, name):
 
 
 def clear_pods(cluster):
+    # Those that wait go first, or they would be bound into room that is still changing.
+    cluster.api.delete(f"{PODS}?fieldSelector=spec.nodeName%3D", grace_seconds=0)
     cluster.api.delete(PODS, grace_seconds=0)
     for node in cluster.nodes:
         wait_for(
             lambda node=node: not node.pod_resources().pod_resources, "the kubelet to let go of its pods"
         )
+
+
+@contextlib.contextmanager
+def keeping_the_promise(cluster):
+    """For a test on a shared cluster, whose clearing by force can itself cause a refusal."""
+    before = cluster.companion.metric("kubelet_refusals_total", bound_by="numafit")
+    yield
+    # A restarted extender counts from 0.
+    assert cluster.companion.metric("kubelet_refusals_total", bound_by="numafit") <= before
+    assert "Traceback" not in cluster.extender.log.read_text()
 
 
 def fetch(node, path):

@@ -5,6 +5,7 @@ import pytest
 from numafit_lab import pods
 from numafit_lab.api import NODES
 from numafit_lab.cluster import Cluster, wait_for
+from tests.cluster import agent_checks as checks
 from tests.cluster import gang_checks as gangs
 from tests.cluster.agent_checks import GPU, HCA
 from tests.cluster.gang_checks import MARK, gang, places, remove, running, status, submit, told
@@ -26,9 +27,8 @@ def shared_cluster():
 @pytest.fixture
 def cluster(shared_cluster):
     gangs.reset(shared_cluster)
-    yield shared_cluster
-    assert shared_cluster.companion.metric("kubelet_refusals_total", bound_by="numafit") == 0
-    assert "Traceback" not in shared_cluster.extender.log.read_text()
+    with checks.keeping_the_promise(shared_cluster):
+        yield shared_cluster
 
 
 def racks(nodes):

@@ -28,8 +28,8 @@ def cluster(shared_cluster):
     checks.clear_pods(shared_cluster)
     for node in shared_cluster.nodes:
         checks.wait_until_true(node)
-    yield shared_cluster
-    assert shared_cluster.companion.metric("kubelet_refusals_total", bound_by="numafit") == 0
+    with checks.keeping_the_promise(shared_cluster):
+        yield shared_cluster
 
 
 @pytest.fixture

@@ -104,7 +104,7 @@ class Keeper:
         if len(left) < len(hold.awaited):
             hold.awaited, hold.since = left, now
         if hold.purpose is Purpose.PATIENCE and left:
-            # Longer each time: any pod that ends is outwaited, and one that does not costs no node for good.
+            # Longer each time, so that any pod that ends at all is outwaited.
             limit = patience * 2 ** min(wait.futile_keeps, 20)
         else:
             graces = (books[name].pods[uid].grace_seconds for uid, name in left.items())
@@ -114,7 +114,8 @@ class Keeper:
         del self._holds[roster.group.key]
         wait.tried = None
         if hold.purpose is Purpose.PATIENCE:
-            wait.futile_keeps, wait.keeps_from = wait.futile_keeps + 1, now + patience
+            wait.keeps_from = now + max(patience, min(now - hold.since, limit))
+            wait.futile_keeps += 1
         else:
             if now - hold.since > limit:
                 wait.stuck |= {uid for uid, name in left.items() if books[name].pods[uid].terminating}

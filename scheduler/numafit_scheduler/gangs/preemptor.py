@@ -1,6 +1,7 @@
 """Makes room for a group or a lone pod: proves a placement, keeps its nodes, and only then evicts."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from msgspec.structs import replace
@@ -18,9 +19,12 @@ from numafit_scheduler.gangs.victims import Budget, Clearance
 from numafit_scheduler.gangs.wait import Wait
 from numafit_scheduler.gangs.writer import Writer, reference
 from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.settings import STRATEGY_ANNOTATION, Settings
 
 # Searches after the API server has refused a victim that the budgets seemed to allow.
 _SEARCHES = 3
+# Many may wait, and one list serves them all. The dry run catches a budget that has shrunk since.
+_BUDGET_SECONDS = 1.0
 
 
 class Preemptor:
@@ -37,6 +41,8 @@ class Preemptor:
     ) -> None:
         self._api, self._cache, self._levels = api, cache, levels
         self._holds, self._writer, self._is_current = holds, writer, is_current
+        self._budgets: Sequence[Budget] = ()
+        self._budgets_at = -math.inf
 
     def may(self, roster: Roster, pods: Sequence[PodRecord]) -> bool:
         """Nobody is evicted for a pod of which we cannot tell that it would then run."""
@@ -55,16 +61,21 @@ class Preemptor:
         def is_needless(found: Clearance) -> bool:
             return wait.shuns_free_room and not (found.units or self._leaving(found, wait.stuck))
 
-        first = self._search(roster, pods, (), {}, set(), wait.stuck)
-        if first is None or (is_needless(first) and not has_volumes(pods)):
+        # Volumes are read for each pod, so only for one that stands a chance.
+        if has_volumes(pods) and self._search(roster, pods, (), {}, set(), wait.stuck) is None:
             return None
-        budgets = await constraints.budgets(self._api)
-        reach = await constraints.volume_reach(self._api, pods, dict(self._cache.facts))
+        if clock() - self._budgets_at > _BUDGET_SECONDS:
+            self._budgets, self._budgets_at = await constraints.budgets(self._api), clock()
+        reach = (
+            await constraints.volume_reach(self._api, pods, dict(self._cache.facts))
+            if has_volumes(pods)
+            else {}
+        )
         protected: set[str] = set()
         for _ in range(_SEARCHES):
             if not self._is_current(roster):
                 return None
-            found = self._search(roster, pods, budgets, reach, protected, wait.stuck)
+            found = self._search(roster, pods, self._budgets, reach, protected, wait.stuck)
             if found is None or is_needless(found):
                 return None
             leaving = self._leaving(found, wait.stuck)
@@ -85,6 +96,8 @@ class Preemptor:
         return [pod for pod in pods if pod.terminating and pod.uid not in stuck]
 
     async def _evict(self, key: Key, found: Clearance) -> bool:
+        if found.units:
+            self._budgets_at = -math.inf
         answers = await asyncio.gather(*(self._writer.evict(pod, dry_run=False) for pod in found.pods))
         for pod, refusal in zip(found.pods, answers, strict=True):
             if not refusal:
@@ -131,6 +144,8 @@ def _is_valid(pod: PodRecord) -> bool:
         demands.check_size(pod.demand)
         if pod.wish and (pod.member or pod.demand.may_need_alignment):
             demands.check_wishes(pod.wish.spec)
+        if pod.wish and pod.wish.strategy and pod.demand.may_need_alignment and not pod.member:
+            Settings().strategy_for({STRATEGY_ANNOTATION: pod.wish.strategy})
     except InputError:
         return False
     return True

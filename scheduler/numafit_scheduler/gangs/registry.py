@@ -41,11 +41,6 @@ class Registry:
         await self._wanted.wait()
         await self._pod_groups.run()
 
-    async def list_once(self) -> None:
-        """In place of `run`, for a single look."""
-        if self._wanted.is_set():
-            await self._pod_groups.list()
-
     def key_of(self, pod: PodRecord) -> Key | None:
         """None for a pod that is scheduled by itself."""
         if not (pod.member and pod.scheduler == self._scheduler_name):

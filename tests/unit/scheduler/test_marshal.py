@@ -380,9 +380,10 @@ async def test_a_gang_whose_launch_breaks_keeps_the_room_that_it_has_freed(world
     assert await world.offer(world.add("v0-again", 4, priority=1)) == []
 
 
-async def test_nobody_is_evicted_for_a_pod_that_filter_would_refuse(world):
+@pytest.mark.parametrize("wish", ["numafit.io/require-pair", "numafit.io/strategy"])
+async def test_nobody_is_evicted_for_a_pod_that_filter_would_refuse(world, wish):
     crowd(world)
-    world.add("urgent", 4, priority=5, annotations={"numafit.io/require-pair": "nonsense"})
+    world.add("urgent", 4, priority=5, annotations={wish: "nonsense"})
     await a_round(world)
     assert world.api.done("eviction") == []
 
