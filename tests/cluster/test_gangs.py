@@ -260,6 +260,18 @@ def test_a_broken_plan_is_rolled_back_at_the_timeout_also_after_a_restart(cluste
     status(cluster, "job", phase="Pending", running=0)
 
 
+def test_a_gang_with_a_member_on_a_node_that_has_died_unnoticed_is_rolled_back(cluster):
+    with cluster.node("n3").kubelet.paused():
+        names = gang(cluster, "job", 4, ZONE, spec={"scheduleTimeoutSeconds": 1}, spread="node")
+        status(cluster, "job", phase="Scheduling", running=3)
+        told(cluster, "job", "a kubelet has not admitted its member")
+        (stuck,) = wait_for(
+            lambda: gangs.listed(cluster), "the others to go", until=lambda p: len(p) == 1
+        ).values()
+        assert (stuck["metadata"]["name"] in names, stuck["spec"]["nodeName"]) == (True, "n3")
+        assert "GangRolledBack" in str(stuck["status"]["conditions"])
+
+
 def test_a_gang_that_has_run_is_never_rolled_back_and_a_replacement_joins_it(cluster):
     names = gang(
         cluster, "job", 3, ZONE, spec={"scheduleTimeoutSeconds": 1}, pack="rack", placement="required"

@@ -12,6 +12,7 @@ from tests.cluster.gang_checks import gang, places, remove, resident, running, s
 
 ZONE = {GPU: 4}
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+PRIORITIES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 MIDDLE, HIGH, POLITE = ({"priorityClassName": name} for name in ("middle", "high", "polite"))
 PATIENCE = "--gang-patience=3"
 
@@ -21,7 +22,7 @@ def shared_cluster():
     with Cluster(nodes=2) as cluster:
         for name, value, policy in (("middle", 10, None), ("high", 100, None), ("polite", 100, "Never")):
             manifest = {"metadata": {"name": name}, "value": value, "preemptionPolicy": policy}
-            cluster.api.create("/apis/scheduling.k8s.io/v1/priorityclasses", manifest)
+            cluster.api.create(PRIORITIES, manifest)
         yield cluster
 
 
@@ -168,3 +169,13 @@ def test_a_large_gang_is_not_starved_by_small_pods_and_one_that_can_never_run_ke
         assert cluster.companion.metric("nodes_kept") == 0
     finally:
         cluster.extender.command.remove(PATIENCE)
+
+
+def test_kube_schedulers_own_preemption_is_only_vetted_where_ours_is_off(start_cluster):
+    cluster = start_cluster(extender_flags=["--no-preempt"], controller_manager=False)
+    cluster.api.create(PRIORITIES, {"metadata": {"name": "high"}, "value": 100})
+    low = fill(cluster, "n0", 4, 4)
+    told(cluster, submit(cluster, "too-wide", {GPU: 5}, **HIGH), "Insufficient")
+    running(cluster, [submit(cluster, "fits", ZONE, **HIGH)])
+    assert len(survivors(cluster).intersection(low)) == 1
+    assert cluster.companion.metric("evictions_total") == 0
