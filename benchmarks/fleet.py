@@ -19,7 +19,8 @@ from numafit.node import NodeState
 from numafit.nrt import codec, schema
 from numafit.podspec import PodSpec
 from numafit_lab import pods
-from numafit_lab.api import NODES, PODS, Json
+from numafit_lab.api import NODES, NRTS, PODS, Json
+from numafit_lab.cluster import Cluster
 
 T = TypeVar("T")
 
@@ -36,6 +37,16 @@ async def in_parallel(work: Callable[[T], Awaitable[Any]], items: Iterable[T]) -
 
 def demand_of(manifest: Json) -> demand.Demand:
     return demand.of(msgspec.convert(manifest["spec"], PodSpec))
+
+
+def take_pattern(cluster: Cluster) -> tuple[Json, NodeState]:
+    """Of the cluster's one real node, which is then removed."""
+    real = cluster.node("n0")
+    pattern = real.api_object(), codec.decode(msgspec.convert(real.nrt(), schema.Topology))
+    real.close()
+    cluster.api.delete(f"{NODES}/n0")
+    cluster.api.delete(f"{NRTS}/n0")
+    return pattern
 
 
 class Fleet:

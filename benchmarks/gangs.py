@@ -1,5 +1,6 @@
 """Planning gangs and preemptions. docs/performance.md has the method."""
 
+import asyncio
 import gc
 import sys
 import time
@@ -8,10 +9,13 @@ from random import Random
 from statistics import fmean, median
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
+from benchmarks.fleet import Fleet, in_parallel, take_pattern
 from benchmarks.measure import report, run
 from numafit import selectors, workload
+from numafit.kube.client import Client
 from numafit.podspec import Quantities
 from numafit.workload import GPU, HCA
 from numafit_lab import entry, pods
@@ -197,6 +201,33 @@ def lab() -> None:
         report("as single pods: median of 10", median(single), "s")
 
 
+def large() -> None:
+    """512 one-GPU members through a real kube-scheduler, on 500 nodes with no kubelets"""
+    with Cluster(controller_manager=False, scheduler=False) as cluster:
+        asyncio.run(_large(cluster))
+
+
+async def _large(cluster: Cluster) -> None:
+    names = [f"member-{number}" for number in range(512)]
+    async with Client(cluster.kubeconfig) as api:
+        await Fleet(api, *take_pattern(cluster)).grow(500, 2)
+        for process in (cluster.extender, cluster.companion.scheduler):
+            await asyncio.to_thread(process.start)
+
+        async def create(name: str) -> None:
+            manifest = pods.pod(name, ONE_GPU, schedulerName="numafit")
+            manifest["metadata"]["annotations"] = {NAME: "large", SIZE: str(len(names))}
+            await api.send("POST", PODS, manifest, msgspec.Raw)
+
+        with PodWatch(cluster.api) as watch:
+            await in_parallel(create, names)
+            began = time.monotonic()
+            wait_for(lambda: len(watch.bound_at) == len(names), "every member to be bound", 300)
+            report("from the last creation to the first binding", min(watch.bound_at.values()) - began, "s")
+            report("to the last", max(watch.bound_at.values()) - began, "s")
+            report("plans that broke", cluster.companion.metric("plans_total", result="broken"), "plans")
+
+
 if __name__ == "__main__":
     entry.ensure_inside()
-    run({"plan": plan, "preempt": preempt, "racks": racks, "lab": lab})
+    run({"plan": plan, "preempt": preempt, "racks": racks, "lab": lab, "large": large})

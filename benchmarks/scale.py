@@ -8,16 +8,15 @@ from random import Random
 import aiohttp
 import msgspec
 
-from benchmarks.fleet import Fleet, demand_of, in_parallel
+from benchmarks.fleet import Fleet, demand_of, in_parallel, take_pattern
 from benchmarks.measure import cpu_seconds, percentile, report, rss_mib, run
 from benchmarks.placement import UNTHROTTLED
 from numafit import workload
 from numafit.admission import Admitted, admit
 from numafit.kube.client import Client
 from numafit.kube.mirror import Mirror, reduced
-from numafit.nrt import codec, schema
 from numafit_lab import entry, pods
-from numafit_lab.api import NODES, NRTS, Json
+from numafit_lab.api import Json
 from numafit_lab.cluster import Cluster
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
 
@@ -146,11 +145,7 @@ async def _throughput(
 
 
 async def _measure(cluster: Cluster, nodes: int) -> None:
-    real = cluster.node("n0")
-    template, empty = real.api_object(), codec.decode(msgspec.convert(real.nrt(), schema.Topology))
-    real.close()
-    cluster.api.delete(f"{NODES}/n0")
-    cluster.api.delete(f"{NRTS}/n0")
+    template, empty = take_pattern(cluster)
     cluster.add_scheduler("every-node", {**UNTHROTTLED, "percentageOfNodesToScore": 100}, start=False)
     async with Client(cluster.kubeconfig) as api:
         fleet = Fleet(api, template, empty)
