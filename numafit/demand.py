@@ -7,14 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
-from functools import lru_cache
 from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit import limits as bounds
-from numafit import quantity
+from numafit import memo, quantity
 from numafit.errors import InputError
 from numafit.node import CPU, MEMORY, is_memory
 from numafit.pci import Distance
@@ -82,7 +81,7 @@ def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
         *(("app", _of(c)) for c in spec.containers),
     ]
     within = _PAIRS.get(spec.pair or "")
-    make = _demand if len(containers) <= _MOST_CONTAINERS_KEPT else _demand.__wrapped__
+    make = _recalled if len(containers) <= _MOST_CONTAINERS_KEPT else _demand
     return make(tuple(containers), _pair(spec.resources), _given(spec.overhead), qos_class, within)
 
 
@@ -116,8 +115,6 @@ def _given(quantities: Quantities | None) -> _Given:
     return tuple(quantities.items()) if quantities else ()
 
 
-# The replicas of a workload come to share one value.
-@lru_cache(maxsize=4096)
 def _demand(
     containers: tuple[tuple[Kind, _GivenPair], ...],
     pod: _GivenPair,
@@ -160,6 +157,10 @@ def _demand(
         reason = f"the pod is too large to align: {error}" if demand.may_need_alignment else None
         return replace(demand, containers=(), unjudged=reason)
     return demand
+
+
+# The replicas of a workload come to share one value.
+_recalled = memo.passing(maxsize=4096)(_demand)
 
 
 def peak(containers: Iterable[tuple[Kind, Mapping[str, int]]]) -> dict[str, int]:

@@ -5,10 +5,10 @@ first containers out of the way of its later ones.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 from msgspec.structs import replace
 
+from numafit import memo
 from numafit.admission import misalignment, requests, rules, wording
 from numafit.admission.attempt import Attempt
 from numafit.admission.memory_manager import MemoryHints
@@ -29,7 +29,7 @@ def cause(state: NodeState, demand: Demand) -> Refused | None:
     return _cause(state.policy, state.cpus, zones, resources, demand)
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def _cause(
     policy: Policy, cpus: CpuLayout, zones: _Zones, resources: _Resources, demand: Demand
 ) -> Refused | None:

@@ -1,9 +1,8 @@
 """What each container, and the pod as a whole, asks of the managers under a node's rules."""
 
-from functools import lru_cache
-
 from msgspec import Struct
 
+from numafit import memo
 from numafit.admission.rules import Rules
 from numafit.demand import Amounts, Demand, peak
 from numafit.node import CPU
@@ -27,7 +26,7 @@ class Requests(Struct, frozen=True):
     """What pod scope merges hints for."""
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def of(demand: Demand, rules: Rules) -> Requests:
     pinned = demand.guaranteed and not demand.pod_level
     cpus, memory = pinned and rules.pins_cpus, pinned and rules.pins_memory

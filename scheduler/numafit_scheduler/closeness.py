@@ -1,9 +1,8 @@
 """How far apart a pod's GPUs and HCAs will be: a cost for every pod, and a refusal for one that asks."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
-from numafit import wiring
+from numafit import memo, wiring
 from numafit.admission import Admitted, Refused
 from numafit.demand import CLOSEST, PAIR_ANNOTATION, Demand
 from numafit.node import NodeState
@@ -28,7 +27,7 @@ def cost(apart: int | None) -> float:
     return 0.0 if apart is None else _STEP * max(apart - Distance.PXB, 0)
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def best(node: Wirings, demand: Demand) -> int | None:
     """The least that the pod's farthest pair can be on this hardware. None if it has no pair there."""
     known = dict(node)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit import demand as demands
+from numafit import memo
 from numafit.demand import Amounts, ContainerDemand, Demand
 from numafit.node import CPU, CpuLayout, NodeState, is_memory
 from numafit.policy import Policy
@@ -163,7 +164,7 @@ def need(hardware: Hardware, demand: Demand) -> Need:
     return wanted
 
 
-@lru_cache(maxsize=4096)
+@memo.passing(maxsize=4096)
 def _need(kind: Kind, demand: Demand) -> Need:
     pinned = demand.guaranteed and not demand.pod_level
     parts = [(container.kind, dict(_aligned(container, pinned=pinned))) for container in demand.containers]

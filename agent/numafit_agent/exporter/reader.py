@@ -37,6 +37,7 @@ class Reader:
         self.configuration = configuration.Reader(config, api, kubelet.socket)
         self._incarnation: sockets.Identity | None = None
         self._has_all_pods = False
+        self._earlier_pods: set[str] | None = None
         self._yielding_since: float | None = None
         self._allocatable: tuple[float, object, Allocatable] | None = None
 
@@ -54,11 +55,15 @@ class Reader:
         incarnation = self._kubelet.incarnation()
         if incarnation != self._incarnation:
             self._incarnation, self._has_all_pods, self._allocatable = incarnation, False, None
+            self._earlier_pods = None
             self.configuration.forget()
         settings = await self.configuration.read(node)
         await self._grants.wait_until_closed()
         api_pods = None if api_pods is None else dict(api_pods)
         folders = self._pod_folders()
+        if self._earlier_pods is None and api_pods is not None:
+            admitted = (pod for pod in api_pods.values() if census.is_admitted(pod, folders))
+            self._earlier_pods = {pod.metadata.uid for pod in admitted}
         self._yield_to(census.may_be_getting_devices(api_pods or {}, folders, own_resources))
         listed = await self._kubelet.list()
         files = checkpoints.read(self._root, self._plugin_dir)
@@ -66,7 +71,10 @@ class Reader:
         if self._kubelet.incarnation() != incarnation:
             raise KubeletAwayError("the kubelet restarted while it was being read")
         if not self._has_all_pods:
-            if missing := census.not_yet_listed(listed, api_pods or {}, folders):
+            # A pod that this kubelet refuses as it starts looks admitted for 10 s, and will never be listed.
+            earlier = self._earlier_pods or ()
+            awaited = {name: pod for name, pod in (api_pods or {}).items() if pod.metadata.uid in earlier}
+            if missing := census.not_yet_listed(listed, awaited, folders):
                 raise KubeletAwayError(
                     f"the kubelet has not yet taken up the running pod {'/'.join(missing[0])}"
                 )

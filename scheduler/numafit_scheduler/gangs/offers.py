@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Hashable, Iterable, Sequence
-from functools import lru_cache
 
+from numafit import memo
 from numafit_scheduler.gangs import kinds
 from numafit_scheduler.gangs.group import Group
 from numafit_scheduler.objects import PodRecord
 
 
-@lru_cache(maxsize=64)
+@memo.passing(maxsize=64)
 def shared(names: frozenset[str]) -> frozenset[str]:
     """Thousands of waiting pods may each be offered the same thousands of names."""
     return frozenset(map(sys.intern, names))

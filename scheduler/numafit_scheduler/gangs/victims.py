@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from numafit import eligibility, selectors
+from numafit import eligibility, memo, selectors
 from numafit.demand import Demand
 from numafit.selectors import Selector
 from numafit_scheduler.gangs.draft import Slot
@@ -168,7 +168,7 @@ def _least_harm(view: Survey, name: str, demand: Demand, units: Sequence[Unit]) 
     return highest, fewest
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@memo.passing(maxsize=1 << 16)
 def _requests(demand: Demand) -> Mapping[str, int]:
     return {**dict(demand.requests), eligibility.PODS: 1}
 
