@@ -73,7 +73,7 @@ class Demand(Struct, frozen=True, cache_hash=True):
 
 def of(spec: PodSpec, qos_class: str | None = None) -> Demand:
     """Takes a spec before or after the API server's defaulting. Raises InputError for a bad quantity."""
-    containers = [
+    containers: list[tuple[Kind, _GivenPair]] = [
         *(
             ("sidecar" if c.restart_policy == "Always" else "init", _of(c))
             for c in spec.init_containers or ()

@@ -1,0 +1,49 @@
+"""Which pods a kubelet that has just started must list before it is believed."""
+
+import msgspec
+import pytest
+
+from numafit_agent.config import KubeletConfig
+from numafit_agent.exporter.reader import Reader
+from numafit_agent.kubelet.podresources import KubeletAwayError, ListedPod
+from numafit_agent.objects import Pod
+from numafit_deviceplugins.grants import OpenGrants
+
+
+class Kubelet:
+    def __init__(self, socket):
+        self.socket, self.run, self.pods = socket, 1, []
+
+    def incarnation(self):
+        return self.run, 0
+
+    async def list(self):
+        return [ListedPod("ns", name, {}) for name in self.pods]
+
+    async def allocatable(self):
+        return None
+
+
+def api_pods(**started):
+    documents = {
+        name: {"metadata": {"namespace": "ns", "name": name, "uid": name}, "status": {"startTime": time}}
+        for name, time in started.items()
+    }
+    return {("ns", name): msgspec.convert(document, Pod) for name, document in documents.items()}
+
+
+async def test_it_must_list_the_pods_from_before_its_start_and_not_those_that_it_has_refused_since(tmp_path):
+    (tmp_path / "config.yaml").write_text("kind: KubeletConfiguration\n")
+    kubelet = Kubelet(tmp_path / "no.sock")
+    config = KubeletConfig(str(tmp_path), str(tmp_path), "file")
+    reader = Reader(config, kubelet, None, OpenGrants())
+    with pytest.raises(KubeletAwayError, match="ns/old"):
+        await reader.read(None, api_pods(old="then", refused=None))
+
+    kubelet.pods = ["old"]
+    now = api_pods(old="then", refused="now")
+    assert [pod.name for pod in (await reader.read(None, now)).listed] == ["old"]
+
+    kubelet.run, kubelet.pods = 2, []
+    with pytest.raises(KubeletAwayError, match="ns/old"):
+        await reader.read(None, now)
