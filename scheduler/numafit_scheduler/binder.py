@@ -178,11 +178,19 @@ class Binder:
                 self._posting.add(limit)
                 async with self._line:
                     self._require_ready()
+                    self._require_served(pod, node)
                     await self._api.send("POST", f"{pod_path(pod)}/binding", binding, msgspec.Raw)
         except TimeoutError:
             raise _BrokenOffError("the term ended before the API server answered") from None
         finally:
             self._posting.discard(limit)
+
+    def _require_served(self, pod: PodRecord, node: str) -> None:
+        """A plugin that is killed shows only in the Node, and kube-scheduler looked at that seconds ago."""
+        allocatable = facts.allocatable if (facts := self._cache.facts.get(node)) else {}
+        for name, amount in pod.demand.requests:
+            if amount > allocatable.get(name, amount):
+                raise BindError(f"the node has changed: it no longer has enough {name} allocatable")
 
     def _require_ready(self) -> None:
         if problem := self._problem():

@@ -303,6 +303,15 @@ async def test_bind_checks_again_and_gives_the_room_back(extender, api):
     assert (api.calls.empty(), extender.cache.books["n"].reserved) == (True, {})
 
 
+async def test_a_plugin_that_has_died_since_the_filter_call_stops_the_binding(extender, api):
+    publish(extender.cache, state(4, 0))
+    await extender.filter(pod("a", 3), ["n"])
+    extender.cache.on_node(None, NodeFacts("n", allocatable={GPU: 0}))
+    with pytest.raises(binder.BindError, match=f"enough {GPU}"):
+        await extender.bind("a", None, "n")
+    assert (api.calls.empty(), free_gpus(extender.cache)) == (True, 4)
+
+
 async def test_a_bind_gives_up_on_an_nrt_that_does_not_come(extender, monkeypatch):
     monkeypatch.setattr(binder, "WAIT_SECONDS", 0)
     publish(extender.cache, state(3, 1))
