@@ -1,5 +1,5 @@
 # A driver and three executors that start together or not at all, in one rack if one has room.
-# Label each node with its rack first, and set the images:
+# Label each node with its rack, and set the images:
 #
 #     kubectl label node NODE numafit.io/rack=r1
 #     numafit explain -f gang.yaml
