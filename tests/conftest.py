@@ -13,8 +13,8 @@ from numafit_lab.guest import disk, images
 
 TESTS = Path(__file__).resolve().parent
 
-# These run only when they are named: the first are slow, and the second need hardware.
-collect_ignore = ["kernel", "gpu"]
+# Too slow to run unless they are named, as `make test-kernel` does.
+collect_ignore = ["kernel"]
 
 
 def selects(session: pytest.Session, folder: str) -> bool:
