@@ -35,5 +35,11 @@ def configure(level: str, style: str) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     # Only our own packages get more talkative: libraries log request headers at debug level.
-    for package in ("numafit", "numafit_agent", "numafit_deviceplugins", "numafit_scheduler"):
+    for package in (
+        "numafit",
+        "numafit_agent",
+        "numafit_deviceplugins",
+        "numafit_scheduler",
+        "numafit_queues",
+    ):
         logging.getLogger(package).setLevel(level.upper())
