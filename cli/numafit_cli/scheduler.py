@@ -50,6 +50,9 @@ def command(
     gang_patience: Annotated[
         float, typer.Option(min=0.1, max=1e9, help="Seconds before nodes are kept for a gang that waits.")
     ] = _DEFAULT.patience_seconds,
+    reservations: Annotated[
+        bool, typer.Option(help="Keep the room of Reservations for their pods. Queues need this.")
+    ] = _DEFAULT.reservations,
 ) -> None:
     """Run the extender that lets kube-scheduler bind a pod only where the kubelet will admit it."""
     import asyncio
@@ -76,5 +79,6 @@ def command(
         parse_levels(levels),
         preempt,
         gang_patience,
+        reservations,
     )
     asyncio.run(daemon.run(settings, kubeconfig))

@@ -79,6 +79,7 @@ class Mirror(Generic[T]):
         decode: Decoder[T],
         *,
         field_selector: str = "",
+        label_selector: str = "",
         on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
         on_sync: Callable[[], None] = lambda: None,
     ) -> None:
@@ -91,12 +92,14 @@ class Mirror(Generic[T]):
         self._client = client
         self._path = path
         self._decode = decode
-        self._selector = {"fieldSelector": field_selector} if field_selector else {}
+        selectors = {"fieldSelector": field_selector, "labelSelector": label_selector}
+        self._selector = {name: text for name, text in selectors.items() if text}
         self._on_change = on_change
         self._on_sync = on_sync
         self._hurried = asyncio.Event()
         self._list_wanted = asyncio.Event()
         self._awaiting_list: set[asyncio.Event] = set()
+        self._advanced = asyncio.Event()
 
     def hurry(self, wanted: bool) -> None:
         """Shortens the pauses of an outage, the present one too. For an owner whose work is held up."""
@@ -114,6 +117,13 @@ class Mirror(Generic[T]):
             await listed.wait()
         finally:
             self._awaiting_list.discard(listed)
+
+    async def reach(self, version: str) -> None:
+        """While `run` runs, returns when the copy includes the write that gave an object this version."""
+        # Versions are numbers in all but name, so the shorter is the older.
+        while (len(self._version), self._version) < (len(version), version):
+            self._advanced.clear()
+            await self._advanced.wait()
 
     async def run(self) -> None:
         """Runs until cancelled.
@@ -188,6 +198,7 @@ class Mirror(Generic[T]):
             self._set(key, None)
         self.problem = self.status = None
         self._version = page.metadata.version
+        self._advanced.set()
         self._on_sync()
         for listed in awaiting:
             listed.set()
@@ -210,6 +221,7 @@ class Mirror(Generic[T]):
                     raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code or 500)
                 metadata = nesting.decoded(_OBJECT.decode, event.object).metadata
                 self._version = metadata.resource_version
+                self._advanced.set()
                 if event.type == "DELETED":
                     self._set((metadata.namespace, metadata.name), None)
                 elif event.type in ("ADDED", "MODIFIED"):

@@ -102,7 +102,7 @@ class Binder:
             self._cache.launch(pod.uid, node, self._cache.books[node].in_flight[pod.uid])
             await self._post(pod, node, annotations)
             return "repeated"
-        claim = self._cache.reserve(pod.uid, node, pod.demand)
+        claim = self._cache.reserve(pod.uid, node, pod.demand, traits=pod.traits)
         claim.binding = True
         try:
             certainty = await self._await_turn(pod, node, claim)

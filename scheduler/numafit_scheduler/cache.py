@@ -1,7 +1,7 @@
 """The view of each node: its NRT, plus the pods that are on their way to it.
 
-Nothing here is a truth of its own: all follows from API objects, apart from reservations, which only tide a
-pod over from filter to bind. Only an NRT frees room.
+Nothing here is a truth of its own: all follows from API objects, apart from what `reserve` notes, which
+only tides a pod over from filter to bind. Only an NRT frees room.
 """
 
 import logging
@@ -15,6 +15,8 @@ from numafit.eligibility import NodeFacts, Taint
 from numafit.nrt import fingerprint
 from numafit_scheduler.index import Index, Likeness
 from numafit_scheduler.objects import PodRecord, Published
+from numafit_scheduler.reservations.keeps import Keep, Keeps
+from numafit_scheduler.traits import Traits
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +35,17 @@ DEAD_AGENT = "the NodeResourceTopology has stopped following the node's pods; is
 
 
 class Claim:
-    __slots__ = ("basis", "binding", "demand", "lifetime", "since")
+    __slots__ = ("basis", "binding", "demand", "lifetime", "since", "traits")
 
-    def __init__(self, demand: Demand, since: float, lifetime: float = RESERVATION_SECONDS) -> None:
+    def __init__(
+        self,
+        demand: Demand,
+        since: float,
+        lifetime: float = RESERVATION_SECONDS,
+        traits: Traits | None = None,
+    ) -> None:
         self.demand = demand
+        self.traits = traits
         self.since = since
         self.lifetime = lifetime
         """As a reservation."""
@@ -97,6 +106,8 @@ class Cache:
         """Bound pods with a required anti-affinity."""
         self.refusals: Counter[tuple[str, str]] = Counter()
         """By the pod's scheduler and the kubelet's reason."""
+        self.keeps = Keeps()
+        """The room that Reservations hold. Neither the index nor a book counts it."""
         self._index = Index()
         self._clock = clock
         self._on_change = on_change
@@ -146,6 +157,14 @@ class Cache:
         if new:
             self.facts[new.name] = new
             self.soft_taints.update(taint for taint in new.taints if taint.effect == "PreferNoSchedule")
+
+    def on_keep(self, old: Keep | None, new: Keep | None) -> None:
+        if old:
+            self.keeps.remove(old)
+        if new:
+            self.keeps.add(new)
+        for name in {name for keep in (old, new) if keep for name in keep.seats}:
+            self._changing(name)
 
     def on_topology(self, old: Published | None, new: Published | None) -> None:
         if (either := new or old) is None:
@@ -224,12 +243,19 @@ class Cache:
             first and second and self._index.likeness(first.state) is self._index.likeness(second.state)
         )
 
-    def reserve(self, uid: str, name: str, demand: Demand, lifetime: float = RESERVATION_SECONDS) -> Claim:
+    def reserve(
+        self,
+        uid: str,
+        name: str,
+        demand: Demand,
+        lifetime: float = RESERVATION_SECONDS,
+        traits: Traits | None = None,
+    ) -> Claim:
         """Keeps a reservation that the pod already has on this node, and so its place in line."""
         if self._reserved_on.get(uid) != name:
             self.unreserve(uid)
             self._reserved_on[uid] = name
-            self._changing(name).reserved[uid] = Claim(demand, self._clock(), lifetime)
+            self._changing(name).reserved[uid] = Claim(demand, self._clock(), lifetime, traits)
         return self.books[name].reserved[uid]
 
     def is_claimed(self, uid: str) -> bool:

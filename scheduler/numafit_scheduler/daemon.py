@@ -14,6 +14,7 @@ from numafit.kube.client import Client
 from numafit_scheduler import metrics, routes
 from numafit_scheduler.election import Election, Unopposed
 from numafit_scheduler.extender import Extender
+from numafit_scheduler.reservations.watch import Watch
 from numafit_scheduler.settings import Settings
 from numafit_scheduler.sources import Sources
 
@@ -41,6 +42,7 @@ class _Scheduler:
             settings, api, self._problem, counts_refusals=lambda: self._election.held_last
         )
         self._sources = Sources(api, extender.cache, on_pod=extender.on_pod, on_sync=self._on_sync)
+        self._reservations = Watch(api, extender.cache) if settings.reservations else None
         self._election: Election | Unopposed = Unopposed()
         if settings.candidacy:
             extender.stand_down()
@@ -69,7 +71,7 @@ class _Scheduler:
         )
         # A standby is ready, or a rollout would wait for it for ever.
         status = endpoints.application(
-            lambda: filter(None, [sources.problem() or election.blindness]), registry
+            lambda: filter(None, [self._blindness() or election.blindness]), registry
         )
         async with (
             # A kube-scheduler that has hung up may have given the Lease away, so its binds must not go on.
@@ -83,6 +85,7 @@ class _Scheduler:
                 election.run(),
                 extender.waker.run(extender.cache),
                 extender.gangs.run(),
+                *([self._reservations.run()] if self._reservations else []),
             )
             tasks = [group.create_task(part) for part in (*parts, self._keep_house(), self._tidy())]
             await stop.wait()
@@ -90,7 +93,10 @@ class _Scheduler:
                 task.cancel()
 
     def _problem(self) -> str | None:
-        return self._sources.problem() or self._election.problem()
+        return self._blindness() or self._election.problem()
+
+    def _blindness(self) -> str | None:
+        return self._sources.problem() or (self._reservations.problem() if self._reservations else None)
 
     async def _take_over(self) -> None:
         await self._sources.catch_up()
@@ -114,6 +120,8 @@ class _Scheduler:
             await asyncio.sleep(0.5)
             if not self._sources.problem():
                 self._extender.cache.expire()
+            if self._reservations:
+                self._reservations.expire()
 
     async def _tidy(self) -> None:
         while True:

@@ -13,8 +13,11 @@ from numafit.kube.client import Client
 from numafit_scheduler import order, preemption, shortlist
 from numafit_scheduler.binder import Binder, BindError
 from numafit_scheduler.cache import PROVISIONING_SECONDS, RESERVATION_SECONDS, Cache
+from numafit_scheduler.gangs.holds import Purpose
 from numafit_scheduler.gangs.marshal import Marshal
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
+from numafit_scheduler.reservations.gate import Gate
+from numafit_scheduler.reservations.guard import RESERVED
 from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
 from numafit_scheduler.signals import Signals
 from numafit_scheduler.waker import Waker
@@ -47,12 +50,14 @@ class Extender:
 
         def on_change(name: str) -> None:
             signals.send(name)
+            self._gate.node_changed(name)
             self.waker.node_changed(name)
             if not self.cache.is_stale:
                 # Between requests, so that no pod waits for it.
                 loop.call_soon(self.cache.prepare)
 
         self.cache = Cache(loop.time, on_change, counts_refusals)
+        self._gate = Gate(self.cache)
         self.verdicts: Counter[str] = Counter()
         self._settings = settings
         self._last_resort = settings.unknown_nodes is UnknownNodes.LAST_RESORT
@@ -125,13 +130,43 @@ class Extender:
                 return Filtered([node])
             # A text that changed would itself cause another attempt.
             return Filtered((), dict.fromkeys(names, "numafit: waits with its gang (see `numafit explain`)"))
-        if not (closed := self.gangs.closed_to(record)):
-            return self._filter(pod, record, names)
-        result = self._filter(pod, record, [name for name in names if name not in closed])
+        closed = self.gangs.closed_to(record)
+        if self.cache.keeps and (seat := self._seat(pod, record, names, closed)):
+            return Filtered([seat])
+        if not closed:
+            return self._filter_unreserved(pod, record, names)
+        result = self._filter_unreserved(pod, record, [name for name in names if name not in closed])
         kept = {name: f"numafit: kept for {closed[name]}" for name in names if name in closed}
         if kept and not result.passed:
             self.gangs.deflected(record, set(kept))
         return Filtered(result.passed, result.failed | kept)
+
+    def _seat(
+        self, pod: Pod, record: PodRecord, names: Sequence[str], closed: Mapping[str, Purpose]
+    ) -> str | None:
+        """A node on which a Reservation has room for this pod."""
+        offered = {name for name in names if closed.get(name) is not Purpose.LAUNCH}
+        if self.binder.in_doubt(record.uid):
+            return None
+        for name in self._gate.seats(record, offered):
+            if not record.demand.may_need_alignment:
+                self.cache.reserve(record.uid, name, record.demand, _lifetime(pod), record.traits)
+                return name
+            if self.cache.index.fits(name, record.demand) and self._filter(pod, record, [name]).passed:
+                self.waker.forget(record.uid)
+                return name
+        return None
+
+    def _filter_unreserved(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
+        barred = self._gate.barred(record, names) if self.cache.keeps else set()
+        # The room of a binding in doubt is counted already.
+        if not (barred := barred - {self.binder.in_doubt(record.uid)} if barred else barred):
+            return self._filter(pod, record, names)
+        result = self._filter(pod, record, [name for name in names if name not in barred])
+        if result.passed:
+            return result
+        self.waker.turned_down(record, pod.spec.priority or 0, names)
+        return Filtered((), result.failed | dict.fromkeys(barred, f"numafit: {RESERVED}"))
 
     def _filter(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
         demand, cache = record.demand, self.cache
@@ -145,8 +180,7 @@ class Extender:
             return Filtered([earlier])
         passed, unsteady = self._choose(pod, strategy, offered)
         if len(passed) == 1:
-            lifetime = PROVISIONING_SECONDS if pod.spec.has_volume_claims else RESERVATION_SECONDS
-            cache.reserve(record.uid, passed[0], demand, lifetime)
+            cache.reserve(record.uid, passed[0], demand, _lifetime(pod), record.traits)
         elif passed:
             self._undecided = record.uid, asyncio.Event()
         elif self._last_resort and demand.pair_within is None:
@@ -178,8 +212,11 @@ class Extender:
     def preempt(self, pod: Pod, victims: Mapping[str, Collection[str]]) -> list[str]:
         """The nodes on which kube-scheduler may go ahead."""
         # Room for one member is of no use, and two that preempt would each take victims.
-        if self._settings.preempt or self.gangs.registry.key_of(pod_record(pod)):
+        if self._settings.preempt or self.gangs.registry.key_of(record := pod_record(pod)):
             return []
+        victims = {
+            name: uids for name, uids in victims.items() if self._gate.allows_without(record, name, uids)
+        }
         if not pod.demand.may_need_alignment:
             return list(victims)
         known = preemption.worthwhile(self.cache, pod.demand, victims, pod.status.nominated_node_name)
@@ -207,10 +244,23 @@ class Extender:
             self.cache.unreserve(uid)
             raise BindError(f"the pod is already bound to {watched.node}")
         if (key := self.gangs.registry.key_of(pod)) is None:
+            self._respect_reservations(pod, node)
             await self.binder.bind(pod, node)
             return
         async with self.gangs.turn(key, pod, node) as annotations:
             await self.binder.bind(pod, node, annotations)
+
+    def _respect_reservations(self, pod: PodRecord, node: str) -> None:
+        """One may have been made since the filter call. Raises BindError."""
+        if node not in self.cache.keeps.by_node:
+            return
+        if not self._gate.allows_without(pod, node, [pod.uid]):
+            self.cache.unreserve(pod.uid)
+            self.binder.results["declined"] += 1
+            raise BindError(RESERVED)
+        if not pod.demand.may_need_alignment:
+            # kube-scheduler counts it from now on, but knows nothing of the reserved room.
+            self.cache.reserve(pod.uid, node, pod.demand, traits=pod.traits)
 
     async def _learn_winner(self) -> None:
         if self._undecided:
@@ -218,3 +268,7 @@ class Extender:
                 async with asyncio.timeout(_WINNER_SECONDS):
                     await self._undecided[1].wait()
             self._undecided = None
+
+
+def _lifetime(pod: Pod) -> float:
+    return PROVISIONING_SECONDS if pod.spec.has_volume_claims else RESERVATION_SECONDS

@@ -69,6 +69,8 @@ class Settings(Struct, frozen=True):
     """Only for a kube-scheduler whose own preemption is turned off."""
     patience_seconds: float = 300.0
     """How long a gang waits before nodes are kept free for it."""
+    reservations: bool = False
+    """Whether Reservations are watched and honoured."""
 
     def strategy_for(self, annotations: Mapping[str, str]) -> Strategy:
         """Raises InputError if the pod asks for one that does not exist."""

@@ -121,7 +121,7 @@ class Waker:
         self._changed = set()
         changed = sum(bits.values())
         for demand, sleepers in self._groups.items() if bits else ():
-            fitting = sum(bit for name, bit in bits.items() if demand and cache.index.fits(name, demand))
+            fitting = sum(bit for name, bit in bits.items() if demand and _fits(cache, name, demand))
             for sleeper in sleepers.values():
                 if sleeper.offered & fitting & ~sleeper.news:
                     sleeper.attempts = min(sleeper.attempts, _ATTEMPTS - 1)
@@ -151,3 +151,8 @@ class Waker:
             if error.status is None or error.status >= 429:
                 return
         sleeper.attempts += 1
+
+
+def _fits(cache: Cache, name: str, demand: Demand) -> bool:
+    """A pod that needs no alignment waits here only for reserved room."""
+    return not demand.may_need_alignment or cache.index.fits(name, demand)

@@ -17,6 +17,7 @@ from numafit_scheduler.gangs.neighbours import Census, Neighbours
 from numafit_scheduler.gangs.spots import Spot
 from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.index import Likeness, strictly
+from numafit_scheduler.reservations.guard import RESERVED, Guard
 
 _UNSURE = "what it gets there depends on the kubelet's random choices"
 _PARTS = {NUMA: "NUMA zone", SWITCH: "PCIe switch"}
@@ -59,6 +60,7 @@ class _Bench:
     def __init__(self, view: Survey, name: str, *, by_locality: bool) -> None:
         self.requested = dict(view.requested(name))
         self.ports: list[Port] = []
+        self.guard = Guard(view, name) if name in view.cache.keeps.by_node else None
         self._view, self._name, self._by_locality = view, name, by_locality
         self._states: Sequence[Likeness] | None = None
         self._unapplied: Demand | None = None
@@ -80,6 +82,8 @@ class _Bench:
         for resource, amount in (*kind.demand.requests, (eligibility.PODS, 1)):
             self.requested[resource] = self.requested.get(resource, 0) + amount
         self.ports += kind.traits.ports
+        if self.guard:
+            self.guard.take(kind.traits, kind.demand)
         if kind.demand.may_need_alignment:
             self._unapplied = kind.demand
 
@@ -112,6 +116,8 @@ class Draft:
             return lack.problem
         if objection := self._port_in_use(kind, name, bench) or self._refusal(kind, name, bench):
             return objection
+        if bench.guard and not bench.guard.allows(kind.traits, kind.demand):
+            return RESERVED
         spot = Spot()
         if self._wishes.same_rails or self._minds_parts:
             if (found := self._spot(kind, bench)) is None:

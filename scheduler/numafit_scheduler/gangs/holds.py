@@ -59,7 +59,10 @@ class Holds(dict[Key, Hold]):
         key = roster.group.key
         others = [hold for other, hold in self.items() if other != key and hold.bars(roster)]
         if key.source is not Source.POD:
-            return survey.of(cache, {name for hold in others for name in hold.rooms})
+            # Nodes are kept in vain where a Reservation has the room.
+            own = reserved_for(cache, roster.waiting)
+            kept = (hold.rooms.keys() - (() if hold.purpose is Purpose.LAUNCH else own) for hold in others)
+            return survey.of(cache, set[str]().union(*kept))
         # Replicas that preempt can share a node: they can take each other's places.
         alike = [pod.demand for pod in roster.waiting]
         closed: set[str] = set()
@@ -88,6 +91,13 @@ class Holds(dict[Key, Hold]):
             for name, holds in found.items()
             if not (is_modest and _leaves_room(cache, name, holds, pod.demand))
         }
+
+
+def reserved_for(cache: Cache, pods: Iterable[PodRecord]) -> set[str]:
+    """The nodes of the Reservations that any of these pods matches."""
+    sorts = {(pod.traits, pod.demand) for pod in pods} if cache.keeps else ()
+    keeps = {keep.uid: keep for sort in sorts for keep in cache.keeps.open_to(*sort)}
+    return {name for keep in keeps.values() for name in keep.seats}
 
 
 def _leaves_room(cache: Cache, name: str, holds: Sequence[Hold], demand: Demand) -> bool:

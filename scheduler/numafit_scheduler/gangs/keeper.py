@@ -129,7 +129,8 @@ class Keeper:
 def likeness(roster: Roster, planner: Planner, holds: Holds) -> Hashable:
     """Equal for groups whose searches are sure to end alike. Hundreds may wait in one shape."""
     group = roster.group
-    if roster.bound or group.key in holds or not planner.terms.census.is_idle:
+    is_peculiar = not planner.terms.census.is_idle or planner.meets_reservations
+    if roster.bound or group.key in holds or is_peculiar:
         return group.key, tuple(pod.uid for kind in planner.kinds for pod in kind.members)
     shapes = [(k.role, k.demand, k.node_rules, k.traits.ports, len(k.members)) for k in planner.kinds]
     barring = tuple(hold.bars(roster) for hold in holds.values())

@@ -12,7 +12,7 @@ from numafit_scheduler.binder import BindError
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs import keeper, kinds, offers, shortfall
 from numafit_scheduler.gangs.group import Key, Source
-from numafit_scheduler.gangs.holds import Holds, Purpose
+from numafit_scheduler.gangs.holds import Holds, Purpose, reserved_for
 from numafit_scheduler.gangs.launch import Launch
 from numafit_scheduler.gangs.launcher import Launcher
 from numafit_scheduler.gangs.offers import Offers
@@ -309,7 +309,9 @@ class Marshal:
             planner = self._planner(
                 roster, pods, lambda pod: None if pod.uid in followers else wait.offers.of(group, pod)
             )
-            if plan := planner.plan(self.holds.view(self._cache, roster)):
+            view, own = self.holds.view(self._cache, roster), reserved_for(self._cache, pods)
+            plan = planner.plan(view.within(sorted(own.intersection(view.names)))) if own else None
+            if plan := plan or planner.plan(view):
                 wait.asked_at, wait.is_awaited = None, False
                 self._launcher.begin(roster, plan)
                 return True

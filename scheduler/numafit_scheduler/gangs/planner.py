@@ -79,6 +79,7 @@ class Planner:
         states = {each.state.resources for each in cache.index.nodes.values()} if wishes.same_rails else ()
         railed = {resource.name for resources in states for resource in resources if resource.rails}
         self.terms = Terms(wishes, self.hierarchy, Census(cache, self.kinds), peers, railed)
+        self.meets_reservations = any(cache.keeps.open_to(kind.traits, kind.demand) for kind in self.kinds)
         self._size = len(pods)
         self._lone_terms = replace(self.terms, census=Census(cache, ()))
         self._excluded: dict[bytes, dict[str, bool]] = {}

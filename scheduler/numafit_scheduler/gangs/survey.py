@@ -44,6 +44,8 @@ class Survey(Struct, frozen=True):
     guests: Mapping[str, Sequence[Demand]] = {}
     """By node, the pods for which room is kept."""
     memo: _Memo = field(default_factory=_Memo)
+    keeps: frozenset[str] | None = None
+    """The UIDs of the Reservations whose room may be taken. None for all that the pod matches."""
 
     def within(self, names: Collection[str]) -> "Survey":
         return replace(self, names=names)

@@ -5,12 +5,13 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
-from datetime import UTC, datetime
-from urllib.parse import quote
+from datetime import datetime
 
 import msgspec
 
+from numafit.kube import events
 from numafit.kube.client import MERGE_PATCH, ApiError, Client
+from numafit.kube.events import timestamp as timestamp
 from numafit.text import printable
 from numafit_scheduler import waker
 from numafit_scheduler.binder import pod_path
@@ -21,12 +22,7 @@ from numafit_scheduler.traits import Owner
 
 log = logging.getLogger(__name__)
 
-_LONGEST_MESSAGE = 1024
 _STRATEGIC_PATCH = "application/strategic-merge-patch+json"
-
-
-def timestamp() -> str:
-    return datetime.fromtimestamp(time.time(), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def age(stamp: str) -> float:
@@ -87,7 +83,7 @@ class Writer:
         async def delete() -> None:
             # By this condition, a Job's podFailurePolicy can tell that it was not the pod's fault.
             condition = {"type": "DisruptionTarget", "status": "True", "reason": "GangRolledBack"}
-            condition |= {"message": message[:_LONGEST_MESSAGE], "lastTransitionTime": timestamp()}
+            condition |= {"message": message[: events.LONGEST_MESSAGE], "lastTransitionTime": timestamp()}
             patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
             await self._send("PATCH", f"{pod_path(pod)}/status", patch, _STRATEGIC_PATCH)
             await self._send("DELETE", pod_path(pod), {"preconditions": {"uid": pod.uid}})
@@ -110,22 +106,12 @@ class Writer:
         await self._send("PATCH", f"{podgroups.path_of(key)}/status", {"status": status})
 
     def tell(self, namespace: str, about: Owner, reason: str, message: str, *, warning: bool = False) -> None:
-        message = printable(message)[:_LONGEST_MESSAGE]
+        message = printable(message)[: events.LONGEST_MESSAGE]
         log.info(message, extra={"reason": reason, "object": f"{about.kind} {namespace}/{about.name}"})
-        now = timestamp()
         involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
-        event = {
-            "metadata": {"generateName": f"{about.name[:200].rstrip('.-')}-"},
-            "involvedObject": {**involved, "namespace": namespace},
-            "type": "Warning" if warning else "Normal",
-            "reason": reason,
-            "message": message,
-            "source": {"component": "numafit-scheduler"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        path = f"/api/v1/namespaces/{quote(namespace, '')}/events"
+        source = {"component": "numafit-scheduler"}
+        event = events.event({**involved, "namespace": namespace}, source, reason, message, warning=warning)
+        path = events.path(namespace)
         self.start(("event", about, reason, message), lambda: self._send("POST", path, event))
 
     async def _annotate(self, pod: PodRecord, key: str, value: str | None) -> None:

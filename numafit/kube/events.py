@@ -1,0 +1,38 @@
+"""Events, and the API's form of a time."""
+
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from numafit.text import printable
+
+LONGEST_MESSAGE = 1024
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """By default, of now. It is cut to the second."""
+    moment = datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC)
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{quote(namespace, '')}/events"
+
+
+def event(
+    about: Mapping[str, str], source: Mapping[str, str], reason: str, message: str, *, warning: bool
+) -> dict[str, object]:
+    """`about` is an object reference."""
+    now = timestamp()
+    return {
+        "metadata": {"generateName": f"{about['name'][:200].rstrip('.-')}-numafit-"},
+        "involvedObject": about,
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": printable(message)[:LONGEST_MESSAGE],
+        "source": source,
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

@@ -1,0 +1,1 @@
+"""Reservations, as far as a scheduler has to honour them."""

@@ -1,0 +1,44 @@
+"""What reservations mean for a pod of no group: the nodes that have a seat for it, and those it must leave."""
+
+from collections.abc import Collection, Container, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import survey
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.reservations.guard import Guard
+
+
+class Gate:
+    """`node_changed` must hear of every change to the cache."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._guards: dict[str, Guard] = {}
+
+    def node_changed(self, name: str) -> None:
+        self._guards.pop(name, None)
+
+    def seats(self, pod: PodRecord, offered: Container[str]) -> Iterator[str]:
+        for keep in self._cache.keeps.open_to(pod.traits, pod.demand):
+            for name in keep.seats:
+                guard = self._guard(name) if name in offered else None
+                if guard and guard.seat(pod.traits, pod.demand) and guard.allows(pod.traits, pod.demand):
+                    yield name
+
+    def barred(self, pod: PodRecord, names: Iterable[str]) -> set[str]:
+        reserved = self._cache.keeps.by_node.keys() & names
+        return {name for name in reserved if not self._guard(name).allows(pod.traits, pod.demand)}
+
+    def allows_without(self, pod: PodRecord, name: str, uids: Collection[str]) -> bool:
+        """Once these pods have left the node."""
+        if name not in self._cache.keeps.by_node:
+            return True
+        view = replace(survey.of(self._cache), absent={name: frozenset(uids)})
+        return Guard(view, name).allows(pod.traits, pod.demand)
+
+    def _guard(self, name: str) -> Guard:
+        if name not in self._guards:
+            self._guards[name] = Guard(survey.of(self._cache), name)
+        return self._guards[name]

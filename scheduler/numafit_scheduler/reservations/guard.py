@@ -1,0 +1,152 @@
+"""Whether a pod may go to a node on which room is reserved.
+
+Nobody can tell the kubelet which zone to keep. So a pod may come if the model shows that the reserved pods
+will still be admitted, before or after it, and the node need not be closed as a whole.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from numafit import eligibility
+from numafit.admission import Admitted
+from numafit.demand import Demand
+from numafit_scheduler import traits
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.index import Likeness, strictly
+from numafit_scheduler.reservations.keeps import Seat, Vacancies
+from numafit_scheduler.traits import Traits
+
+RESERVED = "the room that it needs is reserved"
+
+# Past so many arrivals of a reservation's pods, over all orders, the answer is no.
+_MOST_STEPS = 96
+
+_Block = tuple[Demand, ...]
+"""The pods of one reservation, which are taken to come together."""
+_States = Sequence[Likeness]
+
+
+def vacancies(view: Survey, name: str) -> Vacancies:
+    """After the node's pods, and those on their way to it, have taken theirs."""
+    cache = view.cache
+    found = Vacancies(cache.keeps.on(name), name)
+    if book := cache.books.get(name):
+        gone = view.absent.get(name, frozenset())
+        for uid, pod in (book.in_flight | book.reserved | book.pods).items():
+            if pod.traits and uid not in gone:
+                found.take(found.find(uid, pod.traits, pod.demand))
+    return found
+
+
+class Guard:
+    """Of one node. It holds until that node next changes."""
+
+    def __init__(self, view: Survey, name: str) -> None:
+        self._view, self._name = view, name
+        self.vacancies = vacancies(view, name)
+        self._planned: list[Demand] = []
+        self._answers: dict[tuple[Demand, tuple[str, int] | None], bool] = {}
+
+    def seat(self, pod: Traits, demand: Demand) -> tuple[str, int] | None:
+        return self.vacancies.find("", pod, demand, self._view.keeps)
+
+    def allows(self, pod: Traits, demand: Demand) -> bool:
+        """For a pod that fits the node as it is."""
+        seat = self.seat(pod, demand)
+        if not seat and any(_clashes(pod, each.traits) for each in self._seats()):
+            return False
+        if (demand, seat) not in self._answers:
+            left = self.vacancies.blocks(seat)
+            # Where the room has been lost already, nothing is gained by keeping its owners out.
+            self._answers[demand, seat] = self._leaves_room(demand, left, is_owner=bool(seat)) or bool(
+                seat and not self.is_intact()
+            )
+        return self._answers[demand, seat]
+
+    def take(self, pod: Traits, demand: Demand) -> None:
+        self.vacancies.take(self.seat(pod, demand))
+        self._planned.append(demand)
+        self._answers.clear()
+
+    def is_intact(self) -> bool:
+        """The reserved pods fit, in some order."""
+        blocks = self.vacancies.blocks()
+        wanted = eligibility.summed(seat.demand for seat in self._seats())
+        return self._sums_fit(wanted, [], blocks) and self._aligns(self._planned, blocks, any)
+
+    def _seats(self) -> Iterator[Seat]:
+        return itertools.chain.from_iterable(self.vacancies.seats.values())
+
+    def _leaves_room(self, demand: Demand, left: list[list[Seat]], *, is_owner: bool) -> bool:
+        if not any(left):
+            return True
+        if not self._sums_fit(eligibility.summed([demand]), [demand], left):
+            return False
+        if not demand.may_need_alignment:
+            return True
+        if is_owner:
+            return self._aligns([*self._planned, demand], left, any)
+        return self._aligns([], left, all, (*self._planned, demand))
+
+    def _sums_fit(self, resources: Iterable[str], more: list[Demand], blocks: list[list[Seat]]) -> bool:
+        node = self._view.cache.facts.get(self._name)
+        sums = eligibility.summed([*self._planned, *more, *(seat.demand for each in blocks for seat in each)])
+        sums.update(self._view.requested(self._name))
+        return node is not None and all(sums[name] <= node.allocatable.get(name, 0) for name in resources)
+
+    def _aligns(
+        self,
+        first: Sequence[Demand],
+        reserved: list[list[Seat]],
+        orders: Callable[[Iterable[bool]], bool],
+        own: _Block = (),
+    ) -> bool:
+        """Whether, after `first`, `any` or `all` orders of the blocks are admitted."""
+        blocks = list(filter(None, map(_aligned, [own, *([s.demand for s in each] for each in reserved)])))
+        if not blocks:
+            return True
+        if len({demand for block in blocks for demand in block}) == 1:
+            blocks = [tuple(itertools.chain(*blocks))]
+        steps = itertools.count()
+        known: dict[tuple[tuple[Likeness, ...], tuple[int, ...]], bool] = {}
+
+        def admitted(states: _States, left: tuple[int, ...]) -> bool:
+            """Equal blocks have one number, and orders that reach the same state go on as one."""
+
+            def beginning_with(number: int) -> bool:
+                rest = list(left)
+                rest.remove(number)
+                if next(steps) > _MOST_STEPS:
+                    return False
+                after = self._after(states, blocks[number], is_last=not rest)
+                return bool(after) and (not rest or admitted(after, tuple(rest)))
+
+            if (key := (tuple(states), left)) not in known:
+                known[key] = orders(map(beginning_with, dict.fromkeys(left)))
+            return known[key]
+
+        start = self._after(self._view.states(self._name), _aligned(first), is_last=False)
+        return bool(start) and admitted(start, tuple(sorted(map(blocks.index, blocks))))
+
+    def _after(self, states: _States, block: _Block, *, is_last: bool) -> _States:
+        """Empty if a pod may be refused, or the outcome cannot be followed."""
+        index = self._view.cache.index
+        for position, demand in enumerate(block, 1):
+            if not all(isinstance(strictly(index.admit(each, demand), demand), Admitted) for each in states):
+                return ()
+            if not (is_last and position == len(block)):
+                states = self._view.following(states, demand, by_locality=True)
+        return states
+
+
+def _aligned(demands: Iterable[Demand]) -> _Block:
+    return tuple([demand for demand in demands if demand.may_need_alignment])
+
+
+def _clashes(first: Traits, second: Traits) -> bool:
+    """They cannot share a node."""
+    return (
+        any(traits.clash(one, other) for one in first.ports for other in second.ports)
+        or any(term.covers(second) for term in first.repels)
+        or any(term.covers(first) for term in second.repels)
+    )

@@ -1,0 +1,135 @@
+"""The room that Reservations hold, as seats on nodes, and which pod takes which."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from numafit import memo, selectors
+from numafit.demand import Demand
+from numafit.selectors import Selector
+from numafit_scheduler.traits import Traits
+
+
+class Seat(Struct, frozen=True):
+    """Room for one pod."""
+
+    demand: Demand
+    traits: Traits
+
+
+class Keep(Struct, frozen=True):
+    """What one Reservation holds."""
+
+    uid: str
+    namespace: str
+    name: str
+    selector: Selector
+    shapes: tuple[Demand, ...]
+    seats: Mapping[str, tuple[Seat, ...]]
+    """By node, in the order that was planned."""
+    expires: float
+    """In seconds since 1970."""
+    is_for_job: bool = False
+    strangers: frozenset[str] = frozenset()
+    """The UIDs of matching pods that were on its nodes before."""
+    within: str | None = None
+    """The UID of the keep from which its seats are taken."""
+
+    def shape_for(self, pod: Traits, demand: Demand) -> Demand | None:
+        """That of the seats which this pod may take."""
+        matches = pod.namespace == self.namespace and selectors.selects(self.selector, pod.labels)
+        return _nearest(self.shapes, demand) if matches else None
+
+
+@memo.passing(maxsize=4096)
+def _nearest(shapes: tuple[Demand, ...], demand: Demand) -> Demand | None:
+    """Webhooks add to pods, so a pod need not equal its template. It must want some of the seat's devices."""
+    if demand in shapes:
+        return demand
+    own = dict(demand.requests)
+
+    def is_of_use(shape: Demand) -> bool:
+        devices = [name for name, amount in shape.requests if amount and "/" in name]
+        return not devices or any(map(own.get, devices))
+
+    def distance(shape: Demand) -> tuple[float, float]:
+        theirs, gaps = dict(shape.requests), [0.0, 0.0]
+        for name in own.keys() | theirs.keys():
+            first, second = own.get(name, 0), theirs.get(name, 0)
+            gaps["/" not in name] += abs(first - second) / max(first, second, 1)
+        return gaps[0], gaps[1]
+
+    return min(filter(is_of_use, shapes), key=distance, default=None)
+
+
+class Keeps:
+    def __init__(self) -> None:
+        self.by_node: dict[str, dict[str, Keep]] = {}
+        self.by_namespace: dict[str, dict[str, Keep]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.by_node)
+
+    def add(self, keep: Keep) -> None:
+        for table, key in self._entries(keep):
+            table.setdefault(key, {})[keep.uid] = keep
+
+    def remove(self, keep: Keep) -> None:
+        for table, key in self._entries(keep):
+            if table.get(key, {}).pop(keep.uid, None) and not table[key]:
+                del table[key]
+
+    def open_to(self, pod: Traits, demand: Demand) -> list[Keep]:
+        """In the order in which their seats are taken."""
+        own = self.by_namespace.get(pod.namespace, {}).values()
+        return sorted((keep for keep in own if keep.shape_for(pod, demand)), key=_order)
+
+    def on(self, node: str) -> list[Keep]:
+        return sorted(self.by_node.get(node, {}).values(), key=_order)
+
+    def _entries(self, keep: Keep) -> list[tuple[dict[str, dict[str, Keep]], str]]:
+        return [(self.by_namespace, keep.namespace), *((self.by_node, node) for node in keep.seats)]
+
+
+def _order(keep: Keep) -> tuple[bool, str]:
+    """A job's pod takes the seat that was made for it, and not that of a wider selector."""
+    return not keep.is_for_job, keep.name
+
+
+class Vacancies:
+    """The seats on one node that no pod has taken. A seat comes free again when its pod ends."""
+
+    def __init__(self, keeps: Sequence[Keep], node: str) -> None:
+        self._keeps = keeps
+        self.seats = {keep.uid: list(keep.seats[node]) for keep in keeps}
+        """By the UID of the keep."""
+        for keep in keeps:
+            if parent := next((each for each in keeps if each.uid == keep.within), None):
+                for seat in keep.seats[node]:
+                    self.take(self._find([parent], "", seat.traits, seat.demand))
+
+    def find(
+        self, uid: str, pod: Traits, demand: Demand, among: frozenset[str] | None = None
+    ) -> tuple[str, int] | None:
+        """The keep and position of the seat that the pod would take. `among` limits the keeps, by UID."""
+        keeps = self._keeps if among is None else [keep for keep in self._keeps if keep.uid in among]
+        return self._find(keeps, uid, pod, demand)
+
+    def take(self, found: tuple[str, int] | None) -> None:
+        if found:
+            del self.seats[found[0]][found[1]]
+
+    def blocks(self, without: tuple[str, int] | None = None) -> list[list[Seat]]:
+        """Those of each keep."""
+        return [
+            [seat for position, seat in enumerate(seats) if (uid, position) != without]
+            for uid, seats in self.seats.items()
+        ]
+
+    def _find(self, keeps: Sequence[Keep], uid: str, pod: Traits, demand: Demand) -> tuple[str, int] | None:
+        for keep in keeps:
+            if uid not in keep.strangers and (shape := keep.shape_for(pod, demand)):
+                for position, seat in enumerate(self.seats[keep.uid]):
+                    if seat.demand == shape:
+                        return keep.uid, position
+        return None
