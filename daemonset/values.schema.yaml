@@ -1,9 +1,10 @@
-# `make manifests` turns this into chart/values.schema.json, adding agentConfig from the agent's own types.
+# `make manifests` turns this into chart/values.schema.json, adding agentConfig and queuesConfig from their types.
 $schema: http://json-schema.org/draft-07/schema#
 definitions:
   switch: {type: boolean}
   autoSwitch: {enum: [auto, true, false]}
   text: {type: string}
+  logLevel: {enum: [debug, info, warning, error]}
   strings: {type: [object, "null"], additionalProperties: {type: string}}
   objects: {type: [array, "null"], items: {type: object}}
   object: {type: [object, "null"]}
@@ -44,7 +45,7 @@ definitions:
         podAnnotations: {$ref: "#/definitions/strings"}
 type: object
 additionalProperties: false
-required: [image, agent, scheduler, probes, crds, admissionPolicy, cleanup, monitoring]
+required: [image, agent, scheduler, queues, probes, crds, admissionPolicy, cleanup, monitoring]
 properties:
   # Helm adds this when the chart is another's dependency.
   global: {$ref: "#/definitions/object"}
@@ -73,7 +74,7 @@ properties:
       replicas: {type: integer, minimum: 0}
       strategy: {enum: [keep-room, pack, spread]}
       unknownNodes: {enum: [avoid, last-resort]}
-      logLevel: {enum: [debug, info, warning, error]}
+      logLevel: {$ref: "#/definitions/logLevel"}
       levels:
         type: [array, "null"]
         uniqueItems: true
@@ -91,6 +92,18 @@ properties:
           profile: {$ref: "#/definitions/object"}
           extraArgs: {type: [array, "null"], items: {type: string}}
           resources: {$ref: "#/definitions/resources"}
+  queues:
+    type: object
+    additionalProperties: false
+    required: [enabled, replicas, enforce, logLevel]
+    properties:
+      <<: *pod
+      enabled: {$ref: "#/definitions/switch"}
+      replicas: {type: integer, minimum: 0}
+      config: {$ref: "#/definitions/queuesConfig"}
+      enforce: {$ref: "#/definitions/switch"}
+      logLevel: {$ref: "#/definitions/logLevel"}
+      affinity: {$ref: "#/definitions/object"}
   probes:
     type: object
     additionalProperties: false

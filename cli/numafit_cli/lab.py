@@ -41,6 +41,7 @@ def run(
         str, typer.Option(help="Topology manager policy: none, best-effort, restricted or single-numa-node.")
     ] = "single-numa-node",
     scope: Annotated[str, typer.Option(help="Topology manager scope: container or pod.")] = "container",
+    queues: Annotated[bool, typer.Option("--queues", help="Also run the queue controller.")] = False,
 ) -> None:
     """Start a cluster, run a command beside it, tear all down, and exit with the command's status."""
     from numafit_lab import entry
@@ -48,7 +49,9 @@ def run(
 
     # Made only to refuse bad values before anything starts.
     Options(nodes=nodes, machine=machine, policy=policy, scope=scope)
-    options = json.dumps({"nodes": nodes, "machine": machine, "policy": policy, "scope": scope})
+    options = json.dumps(
+        {"nodes": nodes, "machine": machine, "policy": policy, "scope": scope, "queues": queues}
+    )
     entry.execute([sys.executable, "-P", "-m", "numafit_lab.run", options, *command])
 
 

@@ -91,19 +91,46 @@ scheduler:
   podLabels: {}
   podAnnotations: {}
 
+queues:
+  # Starts a job only when it has quota and a place; see docs/queues.md. It needs the scheduler.
+  enabled: false
+  # One leads, and the others stand by.
+  replicas: 1
+  # The controller's config file, for kinds of job other than Job; see examples/queue-kinds.yaml.
+  config: {}
+  # The admission policy by which only the controller starts a queue's jobs. Without it, quota is advice.
+  enforce: true
+  logLevel: info
+  resources:
+    requests:
+      cpu: 100m
+      memory: 160Mi
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  tolerations:
+    - key: node-role.kubernetes.io/control-plane
+      operator: Exists
+      effect: NoSchedule
+  # By default, replicas prefer different nodes.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+
 probes:
   timeoutSeconds: 5
   # How long a program may take to start.
   startupSeconds: 300
 
 crds:
-  # `auto` leaves alone a NodeResourceTopology or PodGroup CRD that something else has installed.
+  # `auto` leaves alone a CRD that something else has installed.
   install: auto
-  # Whether this release's NodeResourceTopology CRD stays after `helm uninstall`. The PodGroup CRD always does.
+  # Whether this release's NodeResourceTopology CRD stays after `helm uninstall`. The others always do.
   keep: false
 
 admissionPolicy:
-  # Confines each agent's writes to its own node, and the scheduler's edits of pods to numafit's annotations.
+  # Confines each agent's writes to its own node, the scheduler's edits of pods to numafit's annotations, and
+  # the queue controller's edits of jobs to suspending and releasing them.
   enabled: true
 
 cleanup:

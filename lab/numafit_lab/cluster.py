@@ -11,13 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from numafit.errors import NumafitError
-from numafit_lab import companion, entry, isolation, readiness
+from numafit_lab import companion, credentials, entry, isolation, queue_controller, readiness
 from numafit_lab.api import PODS, Json
 from numafit_lab.control_plane import ControlPlane
 from numafit_lab.node import Node
 from numafit_lab.options import Options
 from numafit_lab.process import Process
+from numafit_lab.queue_controller import QueueController
 from numafit_lab.waiting import wait_for
 
 __all__ = ["Cluster", "wait_for"]
@@ -36,6 +39,7 @@ class Cluster:
         self.options = Options(**options)
         self.nodes: list[Node] = []
         self.schedulers: dict[str, Process] = {}
+        self.queue_controllers: list[QueueController] = []
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -70,12 +74,14 @@ class Cluster:
             self._cleanup.callback(node.close)
             node.runtime.start()
         plane.apiserver.wait_ready()
-        plane.install()
+        plane.install([*(credentials.queue_accounts() if self.options.queues else ()), *self.options.objects])
 
         for node in self.nodes:
             node.kubelet.start(wait=False)
         self.scheduler = self.add_scheduler("default-scheduler", self.options.scheduler_config, start=False)
         self._add_companions()
+        if self.options.queues:
+            self._add_queue_controllers()
         others = [*self._extenders(), *self.schedulers.values()] if self.options.scheduler else []
         for node in self.nodes:
             node.kubelet.wait_for(partial(readiness.schedulable, node), f"{node.name} to be Ready")
@@ -83,6 +89,8 @@ class Cluster:
         # Only now, or it would taint the nodes that it saw before they were Ready.
         others += [plane.controller_manager] if self.options.controller_manager else []
         others += [node.agent for node in self.nodes if self.options.agents]
+        controllers = self.queue_controllers if self.options.queue_controller else []
+        others += [each.process for each in controllers]
         for process in others:
             process.start(wait=False)
         for process in others:
@@ -94,6 +102,10 @@ class Cluster:
         self.wait_ready()
         for each in self.companions if self.options.scheduler and self.options.agents else ():
             each.extender.wait_for(each.knows_every_node, "the extender to have every NRT")
+        if self.options.queues:
+            self.apiserver.wait_for(partial(queue_controller.is_enforced, self.api), "the queues' policy")
+        if controllers:
+            self.queue_leader()
 
     def _add_companions(self) -> None:
         options = self.options
@@ -101,7 +113,7 @@ class Cluster:
             companion.Companion(
                 self.folder / "control-plane",
                 self.control_plane,
-                options.extender_flags,
+                [*options.extender_flags, *(["--reservations"] if options.queues else [])],
                 options.scheduler_config,
                 number=number,
                 lease_seconds=options.lease_seconds if options.replicas else None,
@@ -113,6 +125,31 @@ class Cluster:
             self.schedulers[each.scheduler.name] = each.scheduler
             self._cleanup.callback(each.extender.kill)
             self._cleanup.callback(each.scheduler.kill)
+
+    def _add_queue_controllers(self) -> None:
+        options, folder = self.options, self.folder / "control-plane"
+        config, kubeconfig = folder / "queues.yaml", folder / "numafit-queues.kubeconfig"
+        config.write_text(yaml.safe_dump(dict(options.queues_config)))
+        self.control_plane.authorize(kubeconfig, credentials.QUEUES_USER)
+        for number in range(options.queue_replicas or 1):
+            elect = options.queue_replicas is not None
+            each = QueueController(config, kubeconfig, options.queue_flags, number=number, elect=elect)
+            self.queue_controllers.append(each)
+            self._cleanup.callback(each.process.kill)
+
+    @property
+    def queue_controller(self) -> QueueController:
+        if not self.queue_controllers:
+            raise NumafitError("the cluster has no queue controller; start it with queues=True")
+        return self.queue_controllers[0]
+
+    def queue_leader(self) -> QueueController:
+        """Waits until a queue controller is acting, and returns it."""
+        return wait_for(
+            lambda: next((each for each in self.queue_controllers if each.leads()), None),
+            "a queue controller to lead",
+            120,
+        )
 
     def _extenders(self) -> list[Process]:
         return [each.extender for each in self.companions]
@@ -158,7 +195,8 @@ class Cluster:
         plane = self.control_plane
         on_nodes = [process for node in self.nodes for process in (node.kubelet, node.agent)]
         schedulers = [*self.schedulers.values(), *self._extenders()]
-        return [plane.etcd, plane.apiserver, plane.controller_manager, *schedulers, *on_nodes]
+        queues = [each.process for each in self.queue_controllers]
+        return [plane.etcd, plane.apiserver, plane.controller_manager, *schedulers, *queues, *on_nodes]
 
     def run_pod(self, manifest: Json, timeout: float = 60) -> Json:
         """Creates a pod in `default`, and returns it once it is no longer Pending, even if refused."""

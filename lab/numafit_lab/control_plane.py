@@ -1,7 +1,7 @@
 """etcd, the API server, the controller manager and schedulers."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from numafit_lab.api import CRDS, Api, Json, collection
 from numafit_lab.options import merged
 from numafit_lab.process import Process
 
+_DEFINITION = "CustomResourceDefinition"
 _CONTROLLERS = (
     "cronjob,daemonset,deployment,disruption,garbagecollector,job,namespace,nodelifecycle,podgc,replicaset,"
     "resourcequota,serviceaccount,statefulset,ttl-after-finished"
@@ -58,13 +59,14 @@ class ControlPlane:
         self.apiserver = self._apiserver()
         self.controller_manager = self._controller_manager()
 
-    def install(self) -> None:
-        """Applies the CRDs and the chart's accounts, and waits until the CRDs are served."""
+    def install(self, more: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Applies the CRDs, the chart's accounts and `more`, and waits until the CRDs are served."""
+        definitions = [*_definitions(), *(each for each in more if each["kind"] == _DEFINITION)]
         for manifest in credentials.accounts():
             self.api.create(collection(manifest), manifest)
         self.agent_token = self.authorize(self.agent_kubeconfig, credentials.AGENT_USER)
         self.authorize(self.extender_kubeconfig, credentials.EXTENDER_USER)
-        specs = [self.api.create(CRDS, definition)["spec"] for definition in _definitions()]
+        specs = [self.api.create(CRDS, definition)["spec"] for definition in definitions]
         paths = [
             f"/apis/{spec['group']}/{version['name']}/{spec['names']['plural']}"
             for spec in specs
@@ -72,6 +74,9 @@ class ControlPlane:
             if version["storage"]
         ]
         self.apiserver.wait_for(lambda: all(map(self.api.get, paths)), "the CRDs to be served")
+        for each in more:
+            if each["kind"] != _DEFINITION:
+                self.api.create(collection(each), each)
 
     def authorize(self, kubeconfig: Path, account: str, node: str | None = None) -> str:
         """Writes a kubeconfig with a new token of one of the chart's accounts, and returns the token."""
@@ -177,5 +182,5 @@ def _definitions() -> list[Json]:
     for folder in (package / "crds", package.parents[1] / "crds"):
         if files := sorted(folder.glob("*.yaml")):
             documents = (document for file in files for document in yaml.safe_load_all(file.read_text()))
-            return [each for each in documents if each and each.get("kind") == "CustomResourceDefinition"]
+            return [each for each in documents if each and each.get("kind") == _DEFINITION]
     raise NumafitError(f"this installation of numafit has no CRDs in {package / 'crds'}; install it again")

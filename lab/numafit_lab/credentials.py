@@ -13,14 +13,24 @@ NAMESPACE = "numafit-lab"
 # The chart's service accounts there.
 AGENT_USER = f"{NAMESPACE}-agent"
 EXTENDER_USER = f"{NAMESPACE}-scheduler"
+QUEUES_USER = f"{NAMESPACE}-queues"
 
 _TOKEN_SECONDS = 365 * 86400
 
 
 def accounts() -> list[Json]:
     """The chart's namespace, accounts, roles and admission policies, as it renders them by default."""
+    return _objects("accounts.yaml")
+
+
+def queue_accounts() -> list[Json]:
+    """What `queues.enabled` adds to them."""
+    return _objects("queue_accounts.yaml")
+
+
+def _objects(name: str) -> list[Json]:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return list(yaml.load_all(Path(__file__).with_name("accounts.yaml").read_text(), loader))
+    return list(yaml.load_all(Path(__file__).with_name(name).read_text(), loader))
 
 
 RULES: dict[str, list[Json]] = {

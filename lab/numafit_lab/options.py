@@ -41,12 +41,26 @@ class Options(Struct, frozen=True, kw_only=True):
     """So many copies of `numafit` elect a leader, as under the chart. With None, one runs unopposed."""
     lease_seconds: int = 15
     apiserver_flags: Sequence[str] = ()
+    queues: bool = False
+    """As the chart's `queues.enabled`: the controller, its rights and policies, and `--reservations`."""
+    queues_config: Mapping[str, Any] = {}
+    """The controller's config. A kind needs its CRD and rights in `objects`."""
+    queue_flags: Sequence[str] = ()
+    queue_replicas: int | None = None
+    """So many controllers elect a leader, as under the chart. With None, one runs unopposed."""
+    queue_controller: bool = True
+    """If false, the controllers are still there to be started."""
+    objects: Sequence[Mapping[str, Any]] = ()
+    """Created before any of numafit's programs starts."""
 
     def __post_init__(self) -> None:
         if self.nodes < 1:
             raise InputError(f"a lab needs at least one node, not {self.nodes}")
-        if self.replicas is not None and self.replicas < 1:
-            raise InputError(f"an election needs at least one replica, not {self.replicas}")
+        for replicas in (self.replicas, self.queue_replicas):
+            if replicas is not None and replicas < 1:
+                raise InputError(f"an election needs at least one replica, not {replicas}")
+        if not self.queues and (self.queues_config or self.queue_flags or self.queue_replicas):
+            raise InputError("queues_config, queue_flags and queue_replicas need queues=True")
         for kind, value, known in (("policy", self.policy, POLICIES), ("scope", self.scope, SCOPES)):
             if value not in known:
                 raise InputError(f"there is no {kind} {value!r}; choose one of: {', '.join(known)}")

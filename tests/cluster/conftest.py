@@ -47,6 +47,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
         ]
         for cluster in (*from_fixtures, *item.stash.get(STARTED, ())):
             report.sections.append((cluster.extender.name, cluster.extender.log_tail(40)))
+            for controller in cluster.queue_controllers:
+                report.sections.append((controller.process.name, controller.process.log_tail(40)))
             for node in cluster.nodes:
                 report.sections.append((node.agent.name, node.agent.log_tail(40)))
                 report.sections.append((node.kubelet.name, node.kubelet.log_tail(10)))

@@ -76,7 +76,7 @@ image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* Where and how urgently a pod runs. Takes the root, and the values of the agent or the scheduler. */}}
+{{/* Where and how urgently a pod runs. Takes the root, and a component's values. */}}
 {{- define "numafit.placement" -}}
 {{- $fields := pick .values "priorityClassName" "nodeSelector" "tolerations" -}}
 {{- $_ := set $fields "imagePullSecrets" .root.Values.imagePullSecrets -}}
@@ -85,6 +85,39 @@ enableServiceLinks: false
 {{- if $value }}
 {{ toYaml (dict $key $value) }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a Deployment's values and selector. By default, replicas prefer different nodes. */}}
+{{- define "numafit.affinity" -}}
+affinity:
+  {{- if .values.affinity }}
+  {{- toYaml .values.affinity | nindent 2 }}
+  {{- else }}
+  podAntiAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        podAffinityTerm:
+          topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              {{- toYaml .selector | nindent 14 }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes what "numafit.metadata" does, and a Deployment's values and selector. */}}
+{{- define "numafit.budget" }}
+{{- if gt (int .values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "numafit.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- toYaml .selector | nindent 6 }}
 {{- end }}
 {{- end }}
 

@@ -1,9 +1,10 @@
 {{- /* Not in the chart's crds/ folder, whose objects Helm neither upgrades nor removes. */}}
 {{- range $path, $_ := .Files.Glob "definitions/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}
-{{- /* PodGroups are users' own objects, which would go with their CRD. Only gangs need it. */}}
+{{- /* Only gangs need this one. */}}
 {{- $isPodGroup := eq $crd.spec.names.kind "PodGroup" }}
-{{- $install := $.Values.crds.install }}
+{{- $isForQueues := eq $crd.spec.group "numafit.io" }}
+{{- $install := and (or $.Values.queues.enabled (not $isForQueues)) $.Values.crds.install }}
 {{- if eq (toString $install) "auto" }}
 {{- $there := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd.metadata.name }}
 {{- $owner := dig "metadata" "annotations" dict $there }}
@@ -21,7 +22,8 @@
 {{- end }}
 {{- if $install }}
 {{- $_ := set $crd.metadata "labels" (include "numafit.labels" $ | fromYaml) }}
-{{- if or $.Values.crds.keep $isPodGroup }}
+{{- /* Users' own objects would go with their CRD. */}}
+{{- if or $.Values.crds.keep $isPodGroup $isForQueues }}
 {{- $_ := set $crd.metadata "annotations" (merge (dict "helm.sh/resource-policy" "keep") ($crd.metadata.annotations | default dict)) }}
 {{- end }}
 ---

@@ -1,4 +1,7 @@
-{{/* Takes the root and a component. The policy's own rules, variables and validations follow it. */}}
+{{/*
+Takes what "numafit.metadata" does. It binds the component's account, or with "others" all but that.
+The policy's own rules, variables and validations follow it.
+*/}}
 {{- define "numafit.policy" }}
 {{- $name := printf "%s-%s" (include "numafit.name" .root) .component }}
 ---
@@ -7,7 +10,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata:
   {{- include "numafit.metadata" . | nindent 2 }}
 spec:
-  policyName: {{ $name }}
+  policyName: {{ $name }}{{ .suffix }}
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -17,8 +20,8 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConditions:
-    - name: our-account
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ $name }}'
+    - name: {{ if .others }}not-{{ end }}our-account
+      expression: request.userInfo.username {{ if .others }}!={{ else }}=={{ end }} 'system:serviceaccount:{{ .root.Release.Namespace }}:{{ $name }}'
 {{- end }}
 
 {{/* The keys of metadata's `labels` or `annotations` that an update adds, removes or changes. */}}

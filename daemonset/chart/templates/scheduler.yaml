@@ -81,19 +81,7 @@ spec:
       schedulerName: default-scheduler
       serviceAccountName: {{ $name }}
       {{- include "numafit.placement" (dict "root" . "values" $values) | nindent 6 }}
-      affinity:
-        {{- if $values.affinity }}
-        {{- toYaml $values.affinity | nindent 8 }}
-        {{- else }}
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels:
-                    {{- toYaml $selector | nindent 20 }}
-        {{- end }}
+      {{- include "numafit.affinity" (dict "values" $values "selector" $selector) | nindent 6 }}
       containers:
         - name: extender
           {{- include "numafit.image" . | nindent 10 }}
@@ -107,6 +95,9 @@ spec:
             - --gang-patience={{ int $values.gangPatienceSeconds }}
             {{- if eq $values.preemption "numafit" }}
             - --preempt
+            {{- end }}
+            {{- if .Values.queues.enabled }}
+            - --reservations
             {{- end }}
             - --lease={{ .Release.Namespace }}/{{ $name }}
           ports:
@@ -144,16 +135,5 @@ spec:
         - name: config
           configMap:
             name: {{ $name }}
-{{- if gt (int $values.replicas) 1 }}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  {{- include "numafit.metadata" $this | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels:
-      {{- toYaml $selector | nindent 6 }}
-{{- end }}
+{{- include "numafit.budget" (merge (dict "values" $values "selector" $selector) $this) }}
 {{- end }}

@@ -1,0 +1,216 @@
+"""What the chart's policies let owners and the queue controller do to jobs, on the real API server."""
+
+import itertools
+
+import pytest
+
+from numafit_lab import credentials, pods
+from numafit_lab.api import ApiError
+from numafit_lab.cluster import Cluster, wait_for
+from numafit_lab.options import merged
+from tests.cluster import queue_kinds
+from tests.cluster.queue_kinds import ANNOTATED, JOB_SET, MPI_JOB, path
+from tests.cluster.test_rights import OWNER, client, denial
+
+JOB = {"apiVersion": "batch/v1", "kind": "Job", "resource": "jobs", "suspend": "spec.suspend"}
+QUEUE = "numafit.io/queue"
+NUMBERS = itertools.count()
+
+
+def template(cpu=1):
+    return {"spec": pods.pod("", {"cpu": cpu})["spec"]}
+
+
+def replicated(cpu=1, replicas=1, **job):
+    entry = {"name": "a", "replicas": replicas, "template": {"spec": {"template": template(cpu), **job}}}
+    return {"replicatedJobs": [entry]}
+
+
+SPECS = {
+    "Job": {"template": template(), "parallelism": 2, "completions": 2, "completionMode": "Indexed"},
+    "MPIJob": {"mpiReplicaSpecs": {"Worker": {"replicas": 2, "template": template()}}},
+    "JobSet": replicated(),
+    "Training": {"template": template(), "workers": 2},
+}
+GROWTH = {
+    "Job": [{"parallelism": 3}, {"parallelism": 3, "completions": 3}],
+    "MPIJob": [
+        {"mpiReplicaSpecs": {"Worker": {"replicas": 3}}},
+        {"mpiReplicaSpecs": {"Worker": {"template": template(2)}}},
+        {"mpiReplicaSpecs": {"Launcher": {"template": template()}}},
+    ],
+    "JobSet": [replicated(cpu=2), replicated(replicas=2), replicated(parallelism=2)],
+    "Training": [{"workers": 3}, {"workers": None}, {"template": template(2)}],
+}
+
+
+def suspension(kind, suspended):
+    """As a merge patch."""
+    if "suspendAnnotation" in kind:
+        return {"metadata": {"annotations": {kind["suspendAnnotation"]: "true" if suspended else None}}}
+    patch = suspended
+    for field in reversed(kind["suspend"].split(".")):
+        patch = {field: patch}
+    return patch
+
+
+def label(queue):
+    return {"metadata": {"labels": {QUEUE: queue}}}
+
+
+def manifest(kind, *patches):
+    metadata = {"name": f"job-{next(NUMBERS)}", "labels": {"app": "a"}, "annotations": {}}
+    job = {"apiVersion": kind["apiVersion"], "kind": kind["kind"], "metadata": metadata}
+    job["spec"] = SPECS[kind["kind"]]
+    for patch in patches:
+        job = merged(job, patch)
+    return job
+
+
+def submit(api, kind, *patches):
+    return f"{path(kind)}/{api.create(path(kind), manifest(kind, *patches))['metadata']['name']}"
+
+
+def end(api, job):
+    """With all that the API server asks of a Job's status."""
+    time = "2026-01-01T00:00:00Z"
+    conditions = [{"type": name, "status": "True"} for name in ("FailureTarget", "Failed")]
+    api.patch(f"{job}/status", {"status": {"startTime": time, "conditions": conditions}})
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    quiet = {"agents": False, "scheduler": False, "controller_manager": False, "queue_controller": False}
+    with Cluster(**queue_kinds.options(MPI_JOB, JOB_SET, ANNOTATED), **quiet) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def owner(cluster):
+    """A cluster admin, whom the policy binds like anyone."""
+    return cluster.api
+
+
+@pytest.fixture(scope="module")
+def controller(cluster):
+    return client(cluster, credentials.token(cluster.api, credentials.QUEUES_USER))
+
+
+@pytest.fixture(scope="module", params=[JOB, MPI_JOB, JOB_SET, ANNOTATED], ids=lambda kind: kind["kind"])
+def kind(request, owner, controller):
+    kind = request.param
+    stranger = submit(owner, kind)
+
+    def applies():
+        gate = denial(owner.create, f"{path(kind)}?dryRun=All", manifest(kind, label("a")))
+        return "must be created" in gate and "only jobs with" in denial(controller.patch, stranger, {})
+
+    wait_for(applies, "both policies to apply")
+    return kind
+
+
+@pytest.fixture
+def waiting(owner, kind):
+    return submit(owner, kind, label("a"), suspension(kind, True))
+
+
+@pytest.fixture
+def released(owner, controller, kind):
+    job = submit(owner, kind, label("a"), suspension(kind, True))
+    controller.patch(job, suspension(kind, False))
+    return job
+
+
+def test_a_queues_job_must_be_created_suspended(owner, kind):
+    for patches in ([label("a")], [label("")], [label("a"), suspension(kind, False)]):
+        refusal = denial(submit, owner, kind, *patches)
+        assert "must be created with" in refusal
+        assert kind.get("suspend", kind.get("suspendAnnotation")) in refusal
+
+
+def test_an_owner_cannot_start_a_queues_job(owner, kind, waiting):
+    start = suspension(kind, False)
+    for patch in (start, suspension(kind, None), merged(start, label("b"))):
+        assert "only its queue starts" in denial(owner.patch, waiting, patch), patch
+    outside = submit(owner, kind, suspension(kind, True))
+    assert "only its queue starts" in denial(owner.patch, outside, merged(start, label("a")))
+
+
+def test_a_waiting_job_may_change_its_queue_grow_or_leave(owner, kind, waiting):
+    owner.patch(waiting, label("b"))
+    owner.patch(waiting, {"spec": GROWTH[kind["kind"]][-1]})
+    leave = suspension(kind, False)
+    leave["metadata"] = leave.get("metadata", {}) | label(None)["metadata"]
+    assert QUEUE not in owner.patch(waiting, leave)["metadata"]["labels"]
+
+
+def test_a_running_job_keeps_its_queue_until_it_ends(owner, kind, released):
+    outside = submit(owner, kind)
+    for job, queue in ((released, "b"), (released, None), (outside, "a")):
+        assert "while a job runs" in denial(owner.patch, job, label(queue)), queue
+    owner.patch(f"{released}/status", {"status": {"conditions": [{"type": "Failed", "status": "False"}]}})
+    assert "while a job runs" in denial(owner.patch, released, label(None))
+    end(owner, released)
+    assert QUEUE not in owner.patch(released, label(None))["metadata"]["labels"]
+
+
+def test_a_patch_of_the_status_cannot_take_a_job_from_its_queue(owner, kind, released):
+    refusal = denial(owner.patch, f"{released}/status", label(None))
+    assert ("while a job runs" in refusal) == (kind is JOB)
+    assert owner.get(released)["metadata"]["labels"][QUEUE] == "a"
+
+
+def test_a_running_job_cannot_grow(owner, kind, released):
+    for spec in GROWTH[kind["kind"]]:
+        assert "while it runs" in denial(owner.patch, released, {"spec": spec}), spec
+    if kind is JOB:
+        assert owner.patch(released, {"spec": {"parallelism": 1}})["spec"]["parallelism"] == 1
+
+
+def test_an_owner_may_edit_suspend_and_delete_a_running_job(owner, kind, released):
+    metadata = {"labels": {"app": "b"}, "annotations": {"note": "x"}, "finalizers": ["example.com/x"]}
+    owner.patch(released, {"metadata": metadata, "spec": {"activeDeadlineSeconds": 60}})
+    owner.patch(f"{released}/status", {"status": {"active": 1}})
+    owner.patch(f"{released}?dryRun=All", suspension(kind, True))
+    owner.delete(released)
+    owner.patch(released, {"metadata": {"finalizers": None}})
+    assert owner.find(released) is None
+
+
+def test_a_job_outside_the_queues_is_free(owner, kind):
+    job = submit(owner, kind, suspension(kind, True))
+    owner.patch(job, suspension(kind, False))
+    assert not denial(owner.patch, job, {"spec": GROWTH[kind["kind"]][-1]})
+
+
+def test_the_controller_only_releases_and_suspends(owner, controller, kind, waiting):
+    names = ("released-for", "timeouts", "not-before")
+    for suspended, value in ((False, "1"), (True, None)):
+        patch = suspension(kind, suspended)
+        notes = patch.setdefault("metadata", {}).setdefault("annotations", {})
+        notes |= {f"numafit.io/{name}": value for name in names}
+        controller.patch(waiting, patch)
+    owner.patch(waiting, {"spec": {"activeDeadlineSeconds": 60}})
+    changes = [
+        *({"spec": spec} for spec in GROWTH[kind["kind"]]),
+        {"spec": {"activeDeadlineSeconds": None}},
+        {"spec": {"ttlSecondsAfterFinished": 0}},
+        label("b"),
+        label(None),
+        {"metadata": {"annotations": {"numafit.io/paused": "true"}}},
+        {"metadata": {"finalizers": ["example.com/x"]}},
+        {"metadata": {"ownerReferences": [OWNER]}},
+        *([] if kind is JOB else [{"spec": {"runPolicy": {"backoffLimit": 1}}}, {"more": 1}]),
+    ]
+    for change in changes:
+        assert "the queue controller may change only" in denial(controller.patch, waiting, change), change
+
+
+def test_the_controller_has_no_other_rights_to_jobs(owner, controller, kind, waiting):
+    outside = submit(owner, kind)
+    for patch in (suspension(kind, True), merged(suspension(kind, True), label("a"))):
+        assert "only jobs with the label" in denial(controller.patch, outside, patch)
+    assert "403" in denial(controller.delete, waiting)
+    assert "403" in denial(controller.patch, f"{waiting}/status", {})
+    with pytest.raises(ApiError, match="403"):
+        submit(controller, kind)
