@@ -16,7 +16,7 @@ from numafit_agent.config import Config
 from numafit_agent.notices import Notice
 from numafit_agent.paths import Paths
 from numafit_agent.store import Stored
-from numafit_deviceplugins import cdi, device_info, pools, rdma, toolkit
+from numafit_deviceplugins import cdi, device_info, pools, rdma, sockets, toolkit
 from numafit_deviceplugins.cgroups import Cgroups
 from numafit_deviceplugins.enforcer import Bystanders, Enforcer
 from numafit_deviceplugins.folder import Folder, FolderError
@@ -184,6 +184,7 @@ class Steward:
             is_served=self._is_served,
             on_change=self._on_plugin,
             serve=serve,
+            registry=Path(self._config.kubelet.root_dir, sockets.REGISTRY),
         )
         self.plugins.append(plugin)
         self._unstarted.put_nowait(plugin)

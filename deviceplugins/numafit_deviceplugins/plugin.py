@@ -43,6 +43,7 @@ class Plugin:
         is_served: Callable[[str], Awaitable[bool]],
         on_change: Callable[[], None],
         serve: Literal["auto", "always", "never"] = "auto",
+        registry: Path | None = None,
     ) -> None:
         self.pool = pool
         self.phase = Phase.EMPTY
@@ -54,7 +55,7 @@ class Plugin:
         self._issuer = issuer
         self._serve_mode = serve
         of_gpus = pool.config.devices == "gpu" and not pool.joining
-        self._rivals = Rivals(directory, self.resource, is_served, of_gpus=of_gpus)
+        self._rivals = Rivals(directory, self.resource, is_served, of_gpus=of_gpus, registry=registry)
         self._on_change = on_change
         self._wake = asyncio.Event()
         self._lost = asyncio.Event()
@@ -138,7 +139,7 @@ class Plugin:
             known = sockets.identity(kubelet)
             await sockets.register(self._directory, path.name, self.resource)
             self.registrations += 1
-            await self._follow(service, lambda: sockets.identity(kubelet) == known and path.exists())
+            await self._follow(service, path, lambda: sockets.identity(kubelet) == known and path.exists())
         except grpc.aio.AioRpcError as error:
             self._enter(Phase.WAITING, f"the kubelet did not register it: {error.details()}")
         finally:
@@ -149,7 +150,7 @@ class Plugin:
         await asyncio.sleep(_FIRST_RETRY_SECONDS)
         self._wake.clear()
 
-    async def _follow(self, service: Service, sockets_intact: Callable[[], bool]) -> None:
+    async def _follow(self, service: Service, path: Path, sockets_intact: Callable[[], bool]) -> None:
         self._displaced = False
         self._enter(Phase.SERVING, "it is registered")
         while (
@@ -161,7 +162,7 @@ class Plugin:
                 self._enter(Phase.SERVING, "it is registered")
                 service.advertise(self.pool)
                 await self._pause(None)
-            elif reason := await self._rivals.reason_to_stand_aside():
+            elif reason := await self._rivals.reason_to_stand_aside(path):
                 # Stay connected, and silent: our leaving would disconnect this plugin too, and without
                 # its socket's name we could not mend that.
                 self._enter(Phase.ASIDE, reason)

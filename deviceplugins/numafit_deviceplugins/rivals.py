@@ -15,14 +15,23 @@ log = logging.getLogger(__name__)
 _RETURN_SECONDS = 15.0
 # A plugin that has just begun to listen registers by itself.
 _SELF_REGISTRATION_SECONDS = 1.0
+# For the kubelet to notice a plugin's end, so that it does not take it out on us.
+_NOTICE_SECONDS = 1.0
 
 
 class Rivals:
     """`is_served(resource)` says whether the kubelet has healthy devices of a resource."""
 
     def __init__(
-        self, directory: Path, resource: str, is_served: Callable[[str], Awaitable[bool]], *, of_gpus: bool
+        self,
+        directory: Path,
+        resource: str,
+        is_served: Callable[[str], Awaitable[bool]],
+        *,
+        of_gpus: bool,
+        registry: Path | None = None,
     ) -> None:
+        self._registry = registry
         self._of_gpus = of_gpus
         self._directory = directory
         self._resource = resource
@@ -30,28 +39,67 @@ class Rivals:
         self._seen_with: sockets.Identity | None = None
         self._missing_since: float | None = None
         self._reconnected: object = None
+        self._bystanders: set[tuple[Path, sockets.Identity | None]] = set()
+        """Those that listened while a plugin known by name had the resource, and so serve something else."""
 
     def listening(self) -> str | None:
         """A GPU that is served under two names would be handed out twice, so any GPU plugin counts."""
         same_name = sockets.live_rival(self._directory, self._resource)
         return same_name or (sockets.live_gpu_plugin(self._directory) if self._of_gpus else None)
 
-    async def reason_to_stand_aside(self) -> str | None:
-        """Only for times when the devices that the kubelet has cannot be ours."""
+    async def reason_to_stand_aside(self, own: Path | None = None) -> str | None:
+        """Only for times when the devices that the kubelet has cannot be those of `own`, our socket."""
         kubelet = sockets.identity(self._directory / sockets.KUBELET_SOCKET)
         name, served = self.listening(), await self._is_served(self._resource)
-        if name and not served and name == sockets.live_rival(self._directory, self._resource):
-            await self._reconnect(name, kubelet)
-        if name or served:
+        if not served:
+            self._bystanders = set()
+        if name and name == sockets.live_rival(self._directory, self._resource):
+            if served:
+                others = (path for path in self._unidentified(own) if not sockets.is_ours(path))
+                self._bystanders = {(path, sockets.identity(path)) for path in others}
+            else:
+                await self._reconnect(name, kubelet)
+        reason = f"the plugin at {name} serves these devices" if name else None
+        if served and not name:
+            reason = await self._who_serves(own)
+        if reason:
             self._seen_with, self._missing_since = kubelet, None
-            return f"the plugin at {name} serves these devices" if name else "another plugin serves it"
+            return reason
         if self._seen_with not in (None, kubelet):
             now = asyncio.get_running_loop().time()
             self._missing_since = self._missing_since or now
             if now - self._missing_since < _RETURN_SECONDS:
                 return "another plugin served it before the kubelet restarted, and may return"
         self._seen_with = self._missing_since = None
+        self._bystanders = set()
         return None
+
+    async def _who_serves(self, own: Path | None) -> str | None:
+        """None if no plugin is left for the kubelet's healthy devices.
+
+        When one plugin leaves while the kubelet dials another for the same resource, the kubelet loses track
+        of the newcomer. It uses it, but never notices its end, and calls its devices healthy ever after.
+        """
+        if not self._suspects(own):
+            await asyncio.sleep(_NOTICE_SECONDS)
+            if not await self._is_served(self._resource):
+                return None
+        if suspects := self._suspects(own):
+            return f"another plugin serves it, perhaps at {' or '.join(suspects)}"
+        if name := self.listening():
+            return f"the plugin at {name} serves these devices"
+        log.warning(
+            "the kubelet still lists the devices of a plugin that has gone",
+            extra={"resource": self._resource},
+        )
+        return None
+
+    def _suspects(self, own: Path | None) -> list[str]:
+        paths = self._unidentified(own)
+        return sorted(path.name for path in paths if (path, sockets.identity(path)) not in self._bystanders)
+
+    def _unidentified(self, own: Path | None) -> set[Path]:
+        return set(sockets.unidentified(self._directory, self._registry, self._resource)) - {own}
 
     async def _reconnect(self, name: str, kubelet: sockets.Identity | None) -> None:
         """The kubelet disconnects plugins by resource name, so our leaving may have cut this one off.

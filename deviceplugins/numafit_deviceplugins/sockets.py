@@ -1,9 +1,11 @@
 """The kubelet's unix sockets, and ours beside them."""
 
 import contextlib
+import os
 import re
 import secrets
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
@@ -12,10 +14,14 @@ from numafit_proto import deviceplugin_pb2 as pb
 from numafit_proto import deviceplugin_pb2_grpc as rpc
 
 KUBELET_SOCKET = "kubelet.sock"
+REGISTRY = "plugins_registry"
+"""In the kubelet's root. Plugins may listen there, and not beside ours."""
 _OURS = "numafit-*.sock"
 # A socket does not say which resource it serves, so other plugins are known by their sockets' names.
 _OLDER_NAMES = {"nvidia.com/gpu": ("nvidia.sock", "nvidiaGPU*.sock")}
 _GPU_PLUGINS = ("nvidia-gpu*.sock", "nvidia-mig-*.sock", *_OLDER_NAMES["nvidia.com/gpu"])
+# How the helpers of CSI and DRA drivers name their sockets in the registry.
+_DRIVERS = "*-reg.sock"
 
 # The kubelet itself allows 10 s for dialling back.
 _REGISTER_SECONDS = 12
@@ -64,8 +70,17 @@ def connect_error(path: Path) -> OSError | None:
 
 def new_path(directory: Path, resource: str) -> Path:
     """A path that no other server has had, so that closing one never unlinks its successor's."""
+    return directory / _our_name(resource, secrets.token_hex(3))
+
+
+def _our_name(resource: str, token: str) -> str:
     short_name = re.sub("[^A-Za-z0-9]", "-", resource.rpartition("/")[2])[:13]
-    return directory / _OURS.replace("*", f"{short_name}-{secrets.token_hex(3)}")
+    return _OURS.replace("*", f"{short_name}-{token}")
+
+
+def is_ours(path: Path) -> bool:
+    """Of this agent or another."""
+    return path.match(_OURS)
 
 
 def remove_abandoned(directory: Path) -> list[Path]:
@@ -89,6 +104,33 @@ def live_rival(directory: Path, resource: str) -> str | None:
 def live_gpu_plugin(directory: Path) -> str | None:
     """The socket of a running plugin that serves the node's GPUs, under whatever name."""
     return _live(directory, _GPU_PLUGINS)
+
+
+def unidentified(directory: Path, registry: Path | None, resource: str) -> Iterator[Path]:
+    """The sockets that may have a plugin for this resource behind them, and the folders that may hide one."""
+    for folder in (directory, *filter(None, [registry])):
+        hidden: list[OSError] = []
+        for parent, _, names in os.walk(folder, onerror=hidden.append):
+            for path in (Path(parent, name) for name in names):
+                if _may_serve(path, resource, in_registry=folder == registry) and _may_listen(path):
+                    yield path
+        yield from (Path(error.filename) for error in hidden)
+
+
+def _may_serve(path: Path, resource: str, *, in_registry: bool) -> bool:
+    if in_registry:
+        return not path.match(_DRIVERS)
+    if is_ours(path):
+        return path.match(_our_name(resource, "?" * 6))
+    return not any(map(path.match, (KUBELET_SOCKET, *_GPU_PLUGINS)))
+
+
+def _may_listen(path: Path) -> bool:
+    """One that we may not connect to has the benefit of the doubt."""
+    with contextlib.suppress(PermissionError):
+        if not path.is_socket():
+            return False
+    return not isinstance(connect_error(path), ConnectionRefusedError | FileNotFoundError)
 
 
 def _live(directory: Path, patterns: tuple[str, ...]) -> str | None:

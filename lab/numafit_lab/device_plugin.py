@@ -48,6 +48,17 @@ class DevicePlugin(rpc.DevicePluginServicer):
         if wait:
             wait_for(self._registered.is_set, f"the plugin for {self.resource} to register")
 
+    @contextlib.contextmanager
+    def starting_slowly(self) -> Iterator[None]:
+        """Registers, and listens only after the block, so the kubelet spends it dialling. It allows 10 s."""
+        self.stop()
+        with ThreadPoolExecutor(1) as caller:
+            call = caller.submit(self._call_register)
+            yield
+            self._registered.set()
+            self.start()
+            call.result()
+
     def stop(self) -> None:
         if self._thread is not None:
             self._stopping.set()
@@ -88,12 +99,16 @@ class DevicePlugin(rpc.DevicePluginServicer):
             server.stop(grace=None).wait()
 
     def _register(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            self._call_register()
+            self._registered.set()
+
+    def _call_register(self) -> None:
         request = pb.RegisterRequest(
             version="v1beta1", endpoint=self.socket.name, resource_name=self.resource
         )
-        with contextlib.suppress(grpc.RpcError), channel(self.socket.with_name("kubelet.sock")) as kubelet:
+        with channel(self.socket.with_name("kubelet.sock")) as kubelet:
             rpc.RegistrationStub(kubelet).Register(request, timeout=15)
-            self._registered.set()
 
     def _listing(self) -> pb.ListAndWatchResponse:
         return pb.ListAndWatchResponse(

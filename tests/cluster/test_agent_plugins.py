@@ -1,11 +1,13 @@
 """The device plugins against a real kubelet."""
 
+import contextlib
 import socket
 
 import pytest
 
 from numafit_lab import pods
 from numafit_lab.cluster import Cluster, wait_for
+from numafit_lab.device_plugin import DevicePlugin
 from tests.cluster import agent_checks as checks
 from tests.cluster.agent_checks import GPU, HCA
 
@@ -110,6 +112,33 @@ def test_it_stands_aside_while_another_plugin_serves_the_gpus(cluster, node, soc
 
     rival.stop()
     wait_for(lambda: node.device_ids()[GPU] == ours, "the agent to take the GPUs over")
+
+
+@pytest.mark.parametrize("socket_name", ["nvidia-gpu.sock", "unheard-of.sock"])
+def test_it_takes_over_from_a_plugin_whose_end_the_kubelet_misses(node, socket_name):
+    """If one plugin leaves while the kubelet dials another, that one's devices stay healthy for good."""
+    ours = node.device_ids()[GPU]
+    rival = DevicePlugin(node.kubelet_dir / "device-plugins", GPU, {"their-0": [0]}, socket_name)
+
+    def dialled():
+        return node.kubelet.log.read_text().count('"Registered client"')
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(rival.stop)
+        before = dialled()
+        with rival.starting_slowly():
+            wait_for(lambda: dialled() > before, "the kubelet to dial their plugin")
+            node.agent.stop()
+            wait_for(lambda: GPU not in node.device_ids(), "the kubelet to see us leave")
+        wait_for(lambda: node.device_ids()[GPU] == {"their-0"}, "the kubelet to have their GPU")
+        node.agent.start()
+        wait_for(
+            lambda: checks.metric(node, "numafit_plugin_phase", resource=GPU, phase="standing-aside"), "aside"
+        )
+        logged = len(checks.log_events(node))
+
+    wait_for(lambda: node.device_ids()[GPU] == ours, "the agent to take the GPUs over")
+    assert any("a plugin that has gone" in e["message"] for e in checks.log_events(node)[logged:])
 
 
 def test_a_plugin_that_listens_only_after_its_socket_was_seen_is_noticed(node):
