@@ -3,17 +3,15 @@
 import asyncio
 import logging
 from collections import deque
-from datetime import UTC, datetime
 
+from numafit.kube import events
 from numafit.kube.client import ApiError, Client
 from numafit.kube.meta import Object
-from numafit.text import printable
 from numafit_agent.notices import Notice
 
 log = logging.getLogger(__name__)
 
 _MOST_WAITING = 100
-_LONGEST_MESSAGE = 1024
 _PAUSE_SECONDS = 0.2
 _RETRY_SECONDS = 5.0
 
@@ -31,20 +29,12 @@ class Announcer:
             notice.message,
             extra={"reason": notice.reason},
         )
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        event: dict[str, object] = {
-            "metadata": {"generateName": f"{self._node[:200]}-numafit-"},
-            # `kubectl describe node` finds events by this UID, which the kubelet too sets to the name.
-            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self._node},
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": printable(notice.message)[:_LONGEST_MESSAGE],
-            "source": {"component": "numafit-agent", "host": self._node},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        self._waiting.append(event)
+        # `kubectl describe node` finds events by this UID, which the kubelet too sets to the name.
+        node = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self._node}
+        source = {"component": "numafit-agent", "host": self._node}
+        self._waiting.append(
+            events.event(node, source, notice.reason, notice.message, warning=notice.warning)
+        )
         self._wake.set()
 
     async def run(self) -> None:
@@ -60,7 +50,7 @@ class Announcer:
     async def _send(self, event: dict[str, object]) -> bool:
         """False if it is worth trying again."""
         try:
-            await self._api.send("POST", "/api/v1/namespaces/default/events", event, Object)
+            await self._api.send("POST", events.path("default"), event, Object)
         except ApiError as error:
             if error.status is None or error.status in (401, 429) or error.status >= 500:
                 return False

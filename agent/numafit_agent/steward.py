@@ -81,10 +81,9 @@ class Steward:
     def problems(self) -> Iterator[str]:
         """Why the config cannot be met on this node."""
         yield from self._clashes
-        limited = [plugin for plugin in self.plugins if plugin.pool.limited and plugin.pool.members]
-        if limited and self._cgroups.problem:
+        if self._limited() and self._cgroups.problem:
             yield f"RDMA limits are required, but {self._cgroups.problem}"
-        elif any(p.phase is Phase.SERVING for p in limited) and (lack := self._cgroups.lack_of_pods()):
+        elif lack := self._lack_of_pods():
             yield f"RDMA limits cannot be set: {lack}"
 
     @property
@@ -99,15 +98,15 @@ class Steward:
     def mishaps(self) -> list[Notice]:
         """Standing faults that do not follow from the pools alone."""
         found = [notice for topic in ("limits", "device-info") for notice in self._standing.get(topic, ())]
-        serving = any(pool.limited and pool.members for pool in self._served())
-        if serving and not self._cgroups.problem and (lack := self._cgroups.lack_of_pods()):
+        if lack := self._lack_of_pods():
             found.append(Notice("RdmaLimitsFailed", f"limits cannot be set: {lack}"))
         return found
 
     def on_machine(self, machine: Machine) -> None:
         machine = self._machine = self._with_lost_gpus(machine)
         conditions = self._built_under = self._current_conditions()
-        built = pools.build(self._config.pools, machine, conditions)
+        selections = list(pools.select(self._config.pools, machine))
+        built = pools.assemble(self._config.pools, machine, selections, conditions)
         self.issuer.update(built)
         self._announce("pools", notices.standing(built, machine, conditions))
         for pool in built:
@@ -121,9 +120,7 @@ class Steward:
             for notice in notices.of_health(old, pool) if plugin.phase is not Phase.ASIDE else ():
                 self._post(notice)
             plugin.update(pool)
-        self._clashes = [
-            f"{s.device}: {s.clash}" for s in pools.select(self._config.pools, machine) if s.clash
-        ]
+        self._clashes = [f"{each.device}: {each.clash}" for each in selections if each.clash]
         self.resync_soon()
 
     def resync_soon(self) -> None:
@@ -203,6 +200,14 @@ class Steward:
         for plugin in self.plugins:
             if plugin.resource == resource and plugin.phase is Phase.SERVING:
                 plugin.stand_aside()
+
+    def _limited(self) -> list[Plugin]:
+        return [plugin for plugin in self.plugins if plugin.pool.limited and plugin.pool.members]
+
+    def _lack_of_pods(self) -> str | None:
+        """Why limits cannot be set on devices that we serve, though the controller is there."""
+        serving = any(plugin.phase is Phase.SERVING for plugin in self._limited())
+        return self._cgroups.lack_of_pods() if serving and not self._cgroups.problem else None
 
     def _served(self) -> list[Pool]:
         return [plugin.pool for plugin in self.plugins if plugin.phase is Phase.SERVING]

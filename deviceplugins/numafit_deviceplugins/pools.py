@@ -51,7 +51,13 @@ def build(
     configs: Sequence[PoolConfig], machine: Machine, conditions: Conditions = _UNKNOWN
 ) -> tuple[Pool, ...]:
     """The same resources for any machine, but for those of MIG profiles."""
-    selections = list(select(configs, machine))
+    return assemble(configs, machine, list(select(configs, machine)), conditions)
+
+
+def assemble(
+    configs: Sequence[PoolConfig], machine: Machine, selections: Sequence[Selection], conditions: Conditions
+) -> tuple[Pool, ...]:
+    """As `build`, for a caller that has what `select` gives."""
     pools = []
     for config in configs:
         own = [each for each in selections if config.resource in each.pools]
