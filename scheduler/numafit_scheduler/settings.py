@@ -6,14 +6,13 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from numafit import names
 from numafit.errors import InputError
 from numafit.settings import suggest
 
 STRATEGY_ANNOTATION = "numafit.io/strategy"
 
 LABEL_KEY = re.compile(r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9][-\w.]{0,62}", re.ASCII)
-_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 
 def parse_levels(text: str) -> tuple[str, ...]:
@@ -46,9 +45,7 @@ class Candidacy(Struct, frozen=True):
 
     @classmethod
     def parse(cls, lease: str, identity: str) -> "Candidacy":
-        namespace, _, name = lease.partition("/")
-        if not (_NAMESPACE.fullmatch(namespace) and _NAME.fullmatch(name)):
-            raise InputError(f"--lease: {lease!r} is not NAMESPACE/NAME, as in numafit/numafit-scheduler")
+        namespace, name = names.namespaced("--lease", lease, "numafit/numafit-scheduler")
         if not identity.strip():
             raise InputError("--identity is empty; it must be kube-scheduler's host name")
         return cls(namespace, name, identity)
