@@ -45,7 +45,8 @@ definitions:
         podAnnotations: {$ref: "#/definitions/strings"}
 type: object
 additionalProperties: false
-required: [image, agent, scheduler, queues, probes, crds, admissionPolicy, cleanup, monitoring]
+# Not `queues`, which an older release's values lack after `helm upgrade --reuse-values`.
+required: [image, agent, scheduler, probes, crds, admissionPolicy, cleanup, monitoring]
 properties:
   # Helm adds this when the chart is another's dependency.
   global: {$ref: "#/definitions/object"}

@@ -2,25 +2,22 @@
 
 import json
 import subprocess
-from pathlib import Path
-
-import yaml
 
 from numafit_lab import tools
+from tests.chart import render
 
-ROOT = Path(__file__).parents[1]
 ALL_ON = [f"monitoring.{kind}.enabled=true" for kind in ("podMonitor", "rules", "dashboard")]
+WITH_QUEUES = [*ALL_ON, "queues.enabled=true"]
 # Not the usual names, so that a query that the chart did not adapt finds nothing.
 AGENT = {"namespace": "infra", "job": "gpus-numafit-agent"}
 SCHEDULER = {"namespace": "infra", "job": "gpus-numafit-scheduler"}
+QUEUES = {"namespace": "infra", "job": "gpus-numafit-queues"}
 EVER_FIRED = 'max without (alertstate, severity) (max_over_time(ALERTS{alertstate="firing"}[1w]))'
 
 
-def rendered(*settings, values=()):
-    command = [tools.locate("helm"), "template", "gpus", ROOT / "daemonset/chart", "--namespace=infra"]
-    command += [*(f"--set={each}" for each in settings), *(f"--values={file}" for file in values)]
-    text = subprocess.check_output(command, text=True)
-    return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
+def rendered(*settings, values=None):
+    flags = (f"--set={each}" for each in settings)
+    return list(render(values, "--namespace=infra", *flags, release="gpus").values())
 
 
 def monitoring(objects):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from numafit.errors import InputError
+from numafit import names
 from numafit_cli.output import printable
 
 app = typer.Typer(no_args_is_help=True, help="Remove what numafit has made; `helm uninstall` runs these.")
@@ -39,6 +39,9 @@ def cluster(
         list[str] | None, typer.Option(metavar="NAMESPACE/NAME", help="A DaemonSet that cleans the nodes.")
     ] = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for those DaemonSets.")] = 120,
+    queues_lease: Annotated[
+        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Also delete the queue controller's Lease.")
+    ] = None,
 ) -> None:
     """Delete numafit's NodeResourceTopology objects and GPU labels. Stop the agents first."""
     import asyncio
@@ -46,8 +49,13 @@ def cluster(
     from numafit.kube.client import Client
     from numafit_agent.cleanup import cluster as api_objects
 
-    daemon_sets = [_name("--wait-for", text) for text in wait_for or ()]
-    lease_name = _name("--lease", lease) if lease is not None else None
+    daemon_sets = [names.namespaced("--wait-for", text, "numafit/numafit-cleanup") for text in wait_for or ()]
+    given = {"--lease": lease, "--queues-lease": queues_lease}
+    leases = [
+        names.namespaced(flag, text, "numafit/numafit-scheduler")
+        for flag, text in given.items()
+        if text is not None
+    ]
 
     async def run() -> None:
         async with Client(kubeconfig, user_agent="numafit-cleanup") as api:
@@ -56,14 +64,8 @@ def cluster(
             if not keep_published:
                 async for deed in api_objects.remove_published(api):
                     typer.echo(deed)
-            if lease_name and await api_objects.remove_lease(api, lease_name):
-                typer.echo(printable(f"deleted the Lease {lease}"))
+            for name in leases:
+                if await api_objects.remove_lease(api, name):
+                    typer.echo(printable(f"deleted the Lease {'/'.join(name)}"))
 
     asyncio.run(run())
-
-
-def _name(flag: str, text: str) -> tuple[str, str]:
-    namespace, _, name = text.partition("/")
-    if not (namespace and name):
-        raise InputError(f"{flag}: {text!r} is not NAMESPACE/NAME")
-    return namespace, name

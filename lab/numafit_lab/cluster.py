@@ -103,9 +103,7 @@ class Cluster:
         for each in self.companions if self.options.scheduler and self.options.agents else ():
             each.extender.wait_for(each.knows_every_node, "the extender to have every NRT")
         if self.options.queues:
-            self.apiserver.wait_for(partial(queue_controller.is_enforced, self.api), "the queues' policy")
-        if controllers:
-            self.queue_leader()
+            self._wait_for_queues()
 
     def _add_companions(self) -> None:
         options = self.options
@@ -136,6 +134,11 @@ class Cluster:
             each = QueueController(config, kubeconfig, options.queue_flags, number=number, elect=elect)
             self.queue_controllers.append(each)
             self._cleanup.callback(each.process.kill)
+
+    def _wait_for_queues(self) -> None:
+        self.apiserver.wait_for(partial(queue_controller.is_enforced, self.api), "the queues' policy")
+        if self.options.queue_controller:
+            self.queue_leader()
 
     @property
     def queue_controller(self) -> QueueController:

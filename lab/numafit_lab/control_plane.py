@@ -15,8 +15,8 @@ from numafit_lab.process import Process
 
 _DEFINITION = "CustomResourceDefinition"
 _CONTROLLERS = (
-    "cronjob,daemonset,deployment,disruption,garbagecollector,job,namespace,nodelifecycle,podgc,replicaset,"
-    "resourcequota,serviceaccount,statefulset,ttl-after-finished"
+    "clusterrole-aggregation,cronjob,daemonset,deployment,disruption,garbagecollector,job,namespace,"
+    "nodelifecycle,podgc,replicaset,resourcequota,serviceaccount,statefulset,ttl-after-finished"
 )
 
 

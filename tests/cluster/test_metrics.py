@@ -1,4 +1,4 @@
-"""The alerts, the dashboard and docs/metrics.md, held against what a real agent and extender export."""
+"""The alerts, the dashboard and docs/metrics.md, held against what the real programs export."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from numafit_lab import nvml, pods, ports
+from numafit_lab.api import collection
 from numafit_lab.cluster import Cluster, wait_for
 from numafit_lab.runtime import cgroups
 from tests import monitoring
+from tests.chart import ROOT
 from tests.cluster import agent_checks as checks
 from tests.cluster.agent_checks import GPU, HCA
-from tests.monitoring import AGENT, EVER_FIRED, SCHEDULER, expect, promtool, scenario
+from tests.monitoring import AGENT, EVER_FIRED, QUEUES, SCHEDULER, WITH_QUEUES, expect, promtool, scenario
 
 # What Prometheus adds, and the label that one panel makes.
 ADDED = {"namespace", "job", "instance", "node", "free"}
@@ -32,6 +34,7 @@ def scrape(cluster):
     targets = [
         (urlsplit(cluster.node("n0").agent_url).port, {**AGENT, "node": "n0", "instance": "agent"}),
         (cluster.companion.status_port, {**SCHEDULER, "node": "n0", "instance": "extender"}),
+        (cluster.queue_controller.status_port, {**QUEUES, "node": "n0", "instance": "controller"}),
     ]
     return [
         (family, target)
@@ -40,16 +43,30 @@ def scrape(cluster):
     ]
 
 
+def fill_a_queue(cluster):
+    """One job is released, and one waits for quota."""
+    queue = {"apiVersion": "numafit.io/v1alpha1", "kind": "Queue", "metadata": {"name": "team"}}
+    cluster.api.create(collection(queue), queue | {"spec": {"quota": {GPU: 1}}})
+    template = {"spec": pods.pod("", {GPU: 1}, schedulerName="numafit")["spec"]}
+    for name in ("first", "second"):
+        metadata = {"name": name, "namespace": "default", "labels": {"numafit.io/queue": "team"}}
+        job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata}
+        cluster.api.create(collection(job), job | {"spec": {"suspend": True, "template": template}})
+    metric = cluster.queue_controller.metric
+    wait_for(lambda: metric("releases_total") == metric("jobs", state="waiting") == 1, "one job's release")
+
+
 @pytest.fixture(scope="module")
 def scrapes():
     """One of a sound node with a pod, and one after a GPU, a link and that pod have got into trouble."""
     if nvml.library_folder() is None:
         pytest.skip("the stand-in libnvidia-ml needs a C compiler")
-    with Cluster(controller_manager=False, rdma_cgroup=True) as cluster:
+    with Cluster(controller_manager=False, rdma_cgroup=True, queues=True) as cluster:
         node = cluster.node("n0")
         pod = cluster.run_pod(pods.pod("job", {GPU: 1, HCA: 1}, schedulerName="numafit"))
         wait_for(lambda: checks.metric(node, "numafit_gpu_watched") == 8, "every GPU to be watched")
         checks.wait_until_true(node)
+        fill_a_queue(cluster)
         sound = scrape(cluster)
 
         assert nvml.raise_xid(node.root, SICK_GPU, 119)
@@ -63,7 +80,7 @@ def scrapes():
 
 @pytest.fixture(scope="module")
 def chart():
-    return monitoring.monitoring(monitoring.rendered(*monitoring.ALL_ON))
+    return monitoring.monitoring(monitoring.rendered(*WITH_QUEUES))
 
 
 def history(first, then):
@@ -133,7 +150,7 @@ def test_queries_name_only_metrics_labels_and_values_that_are_exported(scrapes, 
 
 
 def test_the_manual_has_exactly_the_metrics_and_labels_that_are_exported(scrapes):
-    page = (monitoring.ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     documented = {
         name: set(re.findall(r"`(\w+)`", labels))
         for name, labels in re.findall(r"^\| `(numafit_\w+)` \|([^|]*)\|", page, re.MULTILINE)
@@ -146,6 +163,6 @@ def test_the_manual_has_exactly_the_metrics_and_labels_that_are_exported(scrapes
             labels = {label for sample in family.samples for label in sample.labels} - {"le"}
             exported[name] = documented.get(name) if name in UNSAMPLED else labels
     assert documented == exported
-    for other in [monitoring.ROOT / "README.md", *monitoring.ROOT.glob("docs/*.md")]:
+    for other in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         named = set(re.findall(r"`(numafit_[a-z]+_[a-z_]+)[`{]", other.read_text()))
         assert {name for name in named if not name.endswith("_")} <= exported.keys(), other.name

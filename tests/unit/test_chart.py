@@ -10,6 +10,7 @@ from numafit import settings
 from numafit_agent import paths
 from numafit_agent.config import Config
 from numafit_lab import companion
+from numafit_queues import config as queues_config
 from tests.chart import CHART, ROOT, RefusedError, helm, render
 
 GPU_POOL = {"resource": "nvidia.com/gpu", "devices": "gpu"}
@@ -18,11 +19,22 @@ EVERYWHERE = {"/sys/bus", "/sys/class", "/sys/devices", "/sys/module", "/proc/dr
 EVERYWHERE |= {"/proc/sys/kernel/random", "/var/lib/kubelet"}
 STATE, PLUGINS, CDI = "/var/run/numafit", "/var/lib/kubelet/device-plugins", "/var/run/cdi"
 CGROUPS, DEVICE_INFO = "/sys/fs/cgroup", "/var/run/k8s.cni.cncf.io/devinfo/dp"
+KIND = {"apiVersion": "example.com/v1", "kind": "Run", "resource": "runs", "nameLabel": "run"}
+KIND |= {"suspend": "spec.suspend", "podSets": [{"template": "spec.template", "count": "spec.size"}]}
+
+
+def with_kinds(*kinds):
+    return {"queues": {"enabled": True, "config": {"kinds": kinds}}}
 
 
 @pytest.fixture(scope="module")
 def default():
     return render()
+
+
+@pytest.fixture(scope="module")
+def queued():
+    return render({"queues": {"enabled": True}})
 
 
 def pod_of(objects, name="numafit-agent", kind="DaemonSet"):
@@ -112,11 +124,11 @@ def test_a_feature_that_is_off_has_no_rights(default):
     assert rights(default[role]) - rights(less[role]) == {("patch", "nodes"), ("get", "nodes/configz")}
 
 
-def test_every_mount_and_right_has_its_reason_in_the_manual(default):
+def test_every_mount_and_right_has_its_reason_in_the_manual(default, queued):
     rows = [line for line in (ROOT / "docs/security.md").read_text().splitlines() if line.startswith("| ")]
     for path in set().union(*host_access(pod_of(default))):
         assert any(f"`{path}`" in row for row in rows), path
-    for (kind, _), role in default.items():
+    for (kind, _), role in (default | queued).items():
         for verb, resource in rights(role) if kind.endswith("Role") else ():
             assert resource != "nodes/proxy"
             assert any(f"`{resource}`" in row and f"`{verb}`" in row for row in rows), (verb, resource)
@@ -265,6 +277,14 @@ def test_a_group_overrides_the_common_values_and_rolls_alone():
         ("agent: {groups: {Big_Nodes: {}}}", "Big_Nodes"),
         ("agent: {maxUnavailable: 0}", "maxUnavailable"),
         ("image: {tag: 1.10}", "tag"),
+        ("{queues: {enabled: true}, scheduler: {enabled: false}}", "needs scheduler.enabled"),
+        ("queues: {config: {kind: []}}", "kind"),
+        (with_kinds(KIND | {"suspend": "spec.a'] || true"}), "suspend"),
+        (with_kinds(KIND | {"resource": "*"}), "resource"),
+        (with_kinds(KIND | {"podSets": []}), "podSets"),
+        (with_kinds(KIND | {"suspendAnnotation": "a/b"}), "either suspend or suspendAnnotation"),
+        (with_kinds(KIND, KIND), "runs.example.com is described twice"),
+        (with_kinds(KIND | {"apiVersion": "batch/v1", "resource": "jobs"}), "jobs.batch is built in"),
         ("scheduler: {strategy: tight}", "strategy"),
         ("scheduler: {name: default-scheduler}", "compete for every pod"),
         ("scheduler: {kubeScheduler: {config: {leaderElection: {leaderElect: false}}}}", "leaderElect"),
@@ -336,3 +356,57 @@ def test_the_longest_names_are_valid():
     )
     assert ("PodDisruptionBudget", "r-" * 15 + "scheduler") in objects
     assert all(re.fullmatch("[a-z][-.a-z0-9]{0,61}[a-z0-9]", name) for _, name in objects)
+
+
+def test_queues_add_only_their_own_objects_and_the_extenders_flag(default, queued):
+    assert all("queues" in name or "reservations" in name for _, name in queued.keys() - default.keys())
+    assert not re.search("queue|reservation", str(default), re.IGNORECASE)
+    before, after = (
+        pod_of(each, "numafit-scheduler", "Deployment")["containers"][0]["args"] for each in (default, queued)
+    )
+    assert set(after) - set(before) == {"--reservations"}
+    for name in ("queues.numafit.io", "reservations.numafit.io"):
+        metadata = queued["CustomResourceDefinition", name]["metadata"]
+        assert metadata["annotations"] == {"helm.sh/resource-policy": "keep"}
+
+
+def test_values_from_before_queues_still_serve(default):
+    assert render({"queues": None}) == default
+
+
+def test_the_controller_judges_as_the_scheduler_does_and_rolls_with_its_config(queued):
+    example = (ROOT / "examples/queue-kinds.yaml").read_bytes()
+    values = with_kinds(*yaml.safe_load(example)["kinds"], KIND)
+    objects = render(values | {"scheduler": {"name": "gpus", "strategy": "pack", "levels": ["a/b", "c"]}})
+    (container,) = pod_of(objects, "numafit-queues", "Deployment")["containers"]
+    assert {"--scheduler-name=gpus", "--strategy=pack", "--levels=a/b,c"} < set(container["args"])
+    through = queues_config.parse(objects["ConfigMap", "numafit-queues"]["data"]["queues.yaml"].encode(), "")
+    assert through.kinds[:-1] == queues_config.parse(example, "example").kinds
+    for kind in through.all_kinds:
+        name = f"{kind.resource}.{kind.group}"
+        own = {(verb, kind.resource) for verb in ("list", "watch", "patch")}
+        assert rights(objects["ClusterRole", f"numafit-queues-{name}"]) == own
+        assert ("list", kind.resource) in rights(objects["ClusterRole", "numafit-queues-viewer"])
+        # The chart has its own copy of the built-in kind, and of the default ends.
+        gate = objects["ValidatingAdmissionPolicy", f"numafit-queues-gate-{name}"]["spec"]
+        (ends,) = re.findall(r" in (\[.*?\])", " ".join(each["expression"] for each in gate["variables"]))
+        assert tuple(yaml.safe_load(ends)) == kind.end_conditions
+    first, second = (each["Deployment", "numafit-queues"]["spec"]["template"] for each in (queued, objects))
+    assert first["metadata"]["annotations"] != second["metadata"]["annotations"]
+
+
+@pytest.mark.parametrize(
+    ("values", "left"),
+    [
+        ({"queues": {"enabled": True}, "admissionPolicy": {"enabled": False}}, "gate-jobs.batch"),
+        ({"queues": {"enabled": True, "enforce": False}}, "jobs.batch"),
+    ],
+)
+def test_the_policy_that_makes_quota_hold_has_its_own_switch(values, left):
+    names = [name for kind, name in render(values) if kind == "ValidatingAdmissionPolicy"]
+    assert [name for name in names if "queues" in name] == [f"numafit-queues-{left}"]
+
+
+def test_the_manuals_queues_render():
+    blocks = re.findall(r"```yaml\n(queues:.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+    assert ("ClusterRole", "numafit-queues-mpijobs.kubeflow.org") in render(*blocks)

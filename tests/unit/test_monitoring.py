@@ -7,7 +7,18 @@ import pytest
 
 from numafit_lab import tools
 from tests import monitoring
-from tests.monitoring import AGENT, ALL_ON, EVER_FIRED, SCHEDULER, expect, promtool, scenario
+from tests.chart import ROOT
+from tests.monitoring import (
+    AGENT,
+    ALL_ON,
+    EVER_FIRED,
+    QUEUES,
+    SCHEDULER,
+    WITH_QUEUES,
+    expect,
+    promtool,
+    scenario,
+)
 
 END = 75
 """The minute at which each history is judged. Faults begin at minute 5."""
@@ -102,10 +113,35 @@ SCHEDULER_CASES = {
     "silent to a standby only": ([{}, {**STANDBY, "silent": ONE}],),
 }
 
+TEAM = {"queue": "team"}
+CONTROLLER = {
+    "leader": ("numafit_queues_leader", {}, ONE),
+    "errors": ("numafit_queues_write_errors_total", {}, ZERO),
+    "timeouts": ("numafit_queues_timeouts_total", TEAM, ZERO),
+    "quota": ("numafit_queues_quota", {**TEAM, **GPU}, f"8x{END}"),
+    "used": ("numafit_queues_used", {**TEAM, **GPU}, f"8x{END}"),
+    "unlimited": ("numafit_queues_used", {**TEAM, "resource": "cpu"}, f"100x{END}"),
+    "lost": ("numafit_queues_jobs_without_queue", {}, ZERO),
+}
+IDLE = {**STANDBY, "quota": ABSENT, "used": ABSENT, "unlimited": ABSENT}
+CONTROLLER_CASES = {
+    "well": ([{}, IDLE],),
+    "gone": ([{"leader": "1x4 stale"}], "NumafitNoQueueController", {}),
+    "a change of leader": ([{"leader": FALLS}, {"leader": f"0x6 1x{END}"}],),
+    "writes fail": ([{"errors": GROWS}], "NumafitQueueWritesFailing", {}),
+    "one write fails": ([{"errors": RISES}],),
+    "three timeouts": ([{"timeouts": f"0x19 1x9 2x9 3x{END}"}], "NumafitJobsTimingOut", TEAM),
+    "two timeouts": ([{"timeouts": f"0x19 1x9 2x{END}"}],),
+    "over quota": ([{"used": f"8x4 9x{END}"}], "NumafitQueueOverQuota", {**TEAM, **GPU}),
+    "a lowered quota": ([{"quota": f"8x4 4x{END}", "used": f"8x40 4x{END}"}],),
+    "no such queue": ([{"lost": RISES}, IDLE], "NumafitJobsWithoutQueue", {}),
+    "a queue made late": ([{"lost": BLIPS}],),
+}
+
 
 @pytest.fixture(scope="module")
 def objects():
-    return monitoring.rendered(*ALL_ON, "monitoring.podMonitor.labels.release=kps")
+    return monitoring.rendered(*WITH_QUEUES, "monitoring.podMonitor.labels.release=kps")
 
 
 @pytest.fixture(scope="module")
@@ -162,21 +198,28 @@ def test_each_alert_on_nodes_fires_for_its_fault_and_for_nothing_else(chart, tmp
     )
 
 
-def test_each_alert_on_the_scheduler_fires_for_its_fault_and_for_nothing_else(chart, tmp_path):
-    rules, scenarios = rules_of(chart, SCHEDULER), []
-    for name, (replicas, *alert) in SCHEDULER_CASES.items():
+@pytest.mark.parametrize(
+    ("target", "usual", "cases"),
+    [(SCHEDULER, REPLICA, SCHEDULER_CASES), (QUEUES, CONTROLLER, CONTROLLER_CASES)],
+    ids=["scheduler", "queues"],
+)
+def test_each_alert_on_replicas_fires_for_its_fault_and_for_nothing_else(
+    chart, tmp_path, target, usual, cases
+):
+    rules, scenarios = rules_of(chart, target), []
+    for name, (replicas, *alert) in cases.items():
         inputs = {}
         for number, changes in enumerate(replicas):
-            inputs |= history(REPLICA, changes, {**SCHEDULER, "instance": str(number)})
+            inputs |= history(usual, changes, {**target, "instance": str(number)})
         scenarios.append(raising(name, rules, inputs, [alert] if alert else []))
-    assert {case[1] for case in SCHEDULER_CASES.values() if case[1:]} == rules.keys()
+    assert {case[1] for case in cases.values() if case[1:]} == rules.keys()
     promtool(tmp_path, rules.values(), *scenarios)
 
 
 def test_each_alert_is_documented_with_its_severity_and_delay(chart):
-    page = (monitoring.ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     rules = monitoring.alerts(chart)
-    assert rules.keys() == {*rules_of(chart, AGENT), *rules_of(chart, SCHEDULER)}
+    assert rules.keys() == {*rules_of(chart, AGENT), *rules_of(chart, SCHEDULER), *rules_of(chart, QUEUES)}
     assert set(re.findall(r"^\| `(Numafit\w+)` \| (\w+) \| (\w*) ?\|", page, re.MULTILINE)) == {
         (name, rule["labels"]["severity"], rule.get("for", "")) for name, rule in rules.items()
     }
@@ -217,7 +260,7 @@ def test_the_pod_monitor_gives_each_pod_the_job_that_the_queries_ask_for(objects
                 (source,) = step["sourceLabels"]
                 target[step["targetLabel"]] = step.get("replacement", "$1").replace("$1", known[source])
             targets.append(target)
-    assert targets == [{**AGENT, "node": "n0"}, {**SCHEDULER, "node": "n0"}]
+    assert targets == [{**each, "node": "n0"} for each in (AGENT, QUEUES, SCHEDULER)]
     assert monitor["metadata"]["labels"]["release"] == "kps"
     assert "release" not in chart["PrometheusRule"]["metadata"]["labels"]
     assert chart["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
@@ -258,13 +301,12 @@ def test_a_long_resync_is_not_taken_for_a_stale_nrt(tmp_path):
 
 
 def test_the_manuals_two_ways_to_set_it_up_are_valid(tmp_path):
-    page = (monitoring.ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     values, scraping = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "values.yaml").write_text(values)
-    assert len(monitoring.monitoring(monitoring.rendered(values=[tmp_path / "values.yaml"]))) == 3
+    assert len(monitoring.monitoring(monitoring.rendered(values=values))) == 3
     # Debian builds promtool without this kind of discovery.
     scraping = re.sub(r"  kubernetes_sd_configs:.*\n", "", scraping)
-    files = [str(file) for file in monitoring.ROOT.glob("daemonset/chart/files/*-rules.yaml")]
+    files = [str(file) for file in ROOT.glob("daemonset/chart/files/*-rules.yaml")]
     (tmp_path / "prometheus.yaml").write_text(f"rule_files: {files}\nscrape_configs:\n{scraping}")
     command = [tools.locate("promtool"), "check", "config", tmp_path / "prometheus.yaml"]
-    assert "2 rule files found" in subprocess.check_output(command, text=True)
+    assert "3 rule files found" in subprocess.check_output(command, text=True)

@@ -66,7 +66,9 @@ spec:
 {{- $own = append $own (dict "apiGroups" (list "apps") "resources" (list "daemonsets") "resourceNames" $daemonSets "verbs" (list "get")) }}
 {{- end }}
 {{- if .Values.scheduler.enabled }}
-{{- $own = append $own (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" (list (print $name "-scheduler")) "verbs" (list "delete")) }}
+{{- $leases := list (print $name "-scheduler") }}
+{{- if (.Values.queues).enabled }}{{ $leases = append $leases (print $name "-queues") }}{{ end }}
+{{- $own = append $own (dict "apiGroups" (list "coordination.k8s.io") "resources" (list "leases") "resourceNames" $leases "verbs" (list "delete")) }}
 {{- end }}
 {{- if $own }}
 {{- include "numafit.account" $this }}
@@ -101,6 +103,9 @@ spec:
             {{- end }}
             {{- if .Values.scheduler.enabled }}
             - --lease={{ .Release.Namespace }}/{{ $name }}-scheduler
+            {{- end }}
+            {{- if (.Values.queues).enabled }}
+            - --queues-lease={{ .Release.Namespace }}/{{ $name }}-queues
             {{- end }}
           securityContext:
             {{- include "numafit.nobody" . | nindent 12 }}

@@ -4,7 +4,7 @@
 {{- /* Only gangs need this one. */}}
 {{- $isPodGroup := eq $crd.spec.names.kind "PodGroup" }}
 {{- $isForQueues := eq $crd.spec.group "numafit.io" }}
-{{- $install := and (or $.Values.queues.enabled (not $isForQueues)) $.Values.crds.install }}
+{{- $install := and (or ($.Values.queues).enabled (not $isForQueues)) $.Values.crds.install }}
 {{- if eq (toString $install) "auto" }}
 {{- $there := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" $crd.metadata.name }}
 {{- $owner := dig "metadata" "annotations" dict $there }}

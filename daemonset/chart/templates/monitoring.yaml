@@ -1,7 +1,7 @@
 {{- $name := include "numafit.name" . }}
 {{- $parts := list }}
-{{- range list "agent" "scheduler" }}
-{{- if (get $.Values .).enabled }}{{ $parts = append $parts . }}{{ end }}
+{{- range list "agent" "scheduler" "queues" }}
+{{- if (get $.Values . | default dict).enabled }}{{ $parts = append $parts . }}{{ end }}
 {{- end }}
 
 {{- /* Takes the root, and the values of one of the three objects. */}}

@@ -6,7 +6,7 @@
   expression: dyn(oldObject)
 {{- end }}
 
-{{- if .Values.queues.enabled }}
+{{- if (.Values.queues).enabled }}
 {{- range (include "numafit.jobKinds" . | fromJson).kinds }}
 {{- $this := dict "root" $ "component" "queues" "cluster" true }}
 {{- $flag := .suspend | empty | ternary (printf "the annotation %s: \"true\"" .suspendAnnotation) (print .suspend ": true") }}

@@ -10,7 +10,7 @@ rules:
   {{- toYaml .rules | nindent 2 }}
 {{- end }}
 
-{{- if .Values.queues.enabled }}
+{{- if (.Values.queues).enabled }}
 {{- $this := dict "root" . "component" "queues" }}
 {{- $reservations := dict "apiGroups" (list "numafit.io") "resources" (list "reservations") }}
 {{- $read := list

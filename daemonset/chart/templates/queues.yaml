@@ -1,4 +1,4 @@
-{{- if .Values.queues.enabled }}
+{{- if (.Values.queues).enabled }}
 {{- if not .Values.scheduler.enabled }}
 {{- fail "queues.enabled needs scheduler.enabled: only numafit's scheduler keeps the place that a job is released for" }}
 {{- end }}

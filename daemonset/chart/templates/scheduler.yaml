@@ -96,7 +96,7 @@ spec:
             {{- if eq $values.preemption "numafit" }}
             - --preempt
             {{- end }}
-            {{- if .Values.queues.enabled }}
+            {{- if (.Values.queues).enabled }}
             - --reservations
             {{- end }}
             - --lease={{ .Release.Namespace }}/{{ $name }}
