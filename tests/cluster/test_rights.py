@@ -7,7 +7,7 @@ import pytest
 from numafit_lab import credentials, pods
 from numafit_lab.api import NODES, NRTS, PODS, Api, ApiError
 from numafit_lab.cluster import Cluster, wait_for
-from tests.chart import ROOT
+from tests.chart import CHART, ROOT, helm
 
 EVENTS = "/api/v1/namespaces/default/events"
 OWNER = {"apiVersion": "v1", "kind": "Pod", "name": "x", "uid": "x"}
@@ -113,7 +113,7 @@ def test_the_scheduler_changes_nothing_of_a_pod_but_its_annotation(cluster, agen
     assert "may change only" in denial(scheduler.patch, f"{PODS}/waiting/status", labelled)
 
 
-def test_the_plain_manifests_apply_and_delete(cluster):
+def test_the_plain_manifests_apply_and_delete(cluster, tmp_path):
     def kubectl(*arguments):
         command = [cluster.folder / "bin/kubectl", *arguments]
         result = subprocess.run(command, env=cluster.environment(), capture_output=True, text=True)
@@ -127,4 +127,9 @@ def test_the_plain_manifests_apply_and_delete(cluster):
     kubectl("label", "namespace", "numafit", label)
     kubectl("delete", "--wait=false", "-f", folder / "scheduler.yaml")
     assert kubectl("apply", "-f", folder / "scheduler.yaml").stderr == ""
+    queues = tmp_path / "queues.yaml"
+    only = (f"--show-only=templates/queues{part}.yaml" for part in ("", "-rights", "-policies"))
+    queues.write_text(helm("template", "numafit", CHART, "-n=numafit", "--set=queues.enabled=true", *only))
+    assert kubectl("apply", "-f", queues).stderr == ""
+    kubectl("delete", "--wait=false", "-f", queues)
     kubectl("delete", "--recursive", "--wait=false", "-f", folder)

@@ -1,6 +1,7 @@
 """What the chart renders. tests/cluster/test_chart.py installs it."""
 
 import re
+import tomllib
 
 import pytest
 import yaml
@@ -62,6 +63,12 @@ def test_generated_files_are_current():
     expected = generate.chart_files() | generate.manifests()
     assert [path for path, text in expected.items() if path.read_text() != text] == [], "run `make manifests`"
     assert set(ROOT.glob("daemonset/manifests/**/*.yaml")) <= expected.keys()
+
+
+def test_the_images_context_has_every_package_but_the_lab():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    let_in = re.findall("^!(.*)", (ROOT / "daemonset/Containerfile.dockerignore").read_text(), re.MULTILINE)
+    assert {path.partition("/")[0] for path in wheel["packages"]} - set(let_in) == {"lab"}
 
 
 @pytest.mark.parametrize("keep", [False, True])
