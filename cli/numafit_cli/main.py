@@ -17,6 +17,7 @@ from numafit_cli import (
     inspect,
     lab,
     nodes,
+    queue_controller,
     replay,
     scheduler,
     simulate,
@@ -35,6 +36,7 @@ app.command("inspect")(inspect.command)
 app.command("replay")(replay.command)
 app.command("agent")(agent.command)
 app.command("scheduler")(scheduler.command)
+app.command("queue-controller")(queue_controller.command)
 app.command("simulate")(simulate.command)
 app.add_typer(config.app, name="config")
 app.add_typer(cleanup.app, name="cleanup")

@@ -74,10 +74,18 @@ class Client:
             return _decode(await response.read(), kind, path)
 
     async def send(
-        self, method: str, path: str, body: object, kind: type[T], *, content_type: str = "application/json"
+        self,
+        method: str,
+        path: str,
+        body: object,
+        kind: type[T],
+        *,
+        content_type: str = "application/json",
+        is_urgent: bool = False,
     ) -> T:
-        data = msgspec.json.encode(body)
-        async with self._writes, self.open(method, path, data=data, content_type=content_type) as response:
+        """An urgent write does not wait behind the others."""
+        data, turn = msgspec.json.encode(body), contextlib.nullcontext() if is_urgent else self._writes
+        async with turn, self.open(method, path, data=data, content_type=content_type) as response:
             return _decode(await response.read(), kind, path)
 
     @contextlib.asynccontextmanager

@@ -121,7 +121,11 @@ class Mirror(Generic[T]):
     async def reach(self, version: str) -> None:
         """While `run` runs, returns when the copy includes the write that gave an object this version."""
         # Versions are numbers in all but name, so the shorter is the older.
-        while (len(self._version), self._version) < (len(version), version):
+        await self.until(lambda: (len(self._version), self._version) >= (len(version), version))
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """While `run` runs. The condition is tested after each change."""
+        while not condition():
             self._advanced.clear()
             await self._advanced.wait()
 

@@ -104,7 +104,7 @@ class Election:
         try:
             await self._mirror.run()
         finally:
-            self._end("the extender is stopping")
+            self._end("the process is stopping")
 
     def _seconds_left(self) -> float:
         return min(self._deadlines[0] - time.monotonic(), self._deadlines[1] - time.time())

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from numafit.eligibility import NodeFacts
 from numafit.kube.client import ApiError, Client
 from numafit.kube.mirror import Mirror, reduced
 from numafit.nrt import schema
@@ -20,6 +21,7 @@ class Sources:
         *,
         on_pod: Callable[[PodRecord | None, PodRecord | None], None] | None = None,
         on_sync: Callable[[], None] = lambda: None,
+        on_node: Callable[[NodeFacts | None, NodeFacts | None], None] | None = None,
     ) -> None:
         topologies = reduced(objects.Topology, objects.published)
         nodes = reduced(objects.Node, objects.node_facts)
@@ -28,7 +30,7 @@ class Sources:
         self._topologies = Mirror(api, schema.PATH, topologies, on_change=cache.on_topology, on_sync=on_sync)
         self._mirrors: list[Mirror[Any]] = [
             self.pods,
-            Mirror(api, "/api/v1/nodes", nodes, on_change=cache.on_node, on_sync=on_sync),
+            Mirror(api, "/api/v1/nodes", nodes, on_change=on_node or cache.on_node, on_sync=on_sync),
             self._topologies,
         ]
 

@@ -11,7 +11,7 @@ from numafit import eligibility, memo
 from numafit.admission import Admitted, Verdict, outcomes
 from numafit.demand import Demand
 from numafit_scheduler import order, room
-from numafit_scheduler.cache import Cache
+from numafit_scheduler.cache import Book, Cache
 from numafit_scheduler.gangs import spots
 from numafit_scheduler.gangs.spots import Spot
 from numafit_scheduler.index import Index, Likeness
@@ -173,10 +173,13 @@ def after_departures(view: Survey) -> Survey:
     """Once the pods that are on their way out have gone."""
     absent = {}
     for name, book in view.cache.books.items():
-        leaving = {uid for uid, pod in book.pods.items() if pod.terminating}.union(order.leavers(book))
-        if leaving:
-            absent[name] = frozenset(leaving)
+        if uids := leaving(book):
+            absent[name] = uids
     return replace(view, absent=absent)
+
+
+def leaving(book: Book) -> frozenset[str]:
+    return frozenset([*(uid for uid, pod in book.pods.items() if pod.terminating), *order.leavers(book)])
 
 
 def _verdicts(index: Index, states: Iterable[Likeness], demand: Demand, by_locality: bool) -> list[Verdict]:

@@ -1,4 +1,4 @@
-"""What reservations mean for a pod of no group: the nodes that have a seat for it, and those it must leave."""
+"""What reservations mean for a pod of no group: where it has a seat, and where it may not go."""
 
 from collections.abc import Collection, Container, Iterable, Iterator
 

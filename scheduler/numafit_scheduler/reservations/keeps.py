@@ -15,6 +15,7 @@ class Seat(Struct, frozen=True):
 
     demand: Demand
     traits: Traits
+    pod_set: int = 0
 
 
 class Keep(Struct, frozen=True):

@@ -78,8 +78,8 @@ def keep_of(stored: Reservation) -> Keep | None:
     if status.phase != HELD or status.expires_at is None:
         return None
     kinds = [
-        Seat(demands.of(each.spec), traits.of(metadata.namespace, each.labels, None, each.spec))
-        for each in status.templates
+        Seat(demands.of(each.spec), traits.of(metadata.namespace, each.labels, None, each.spec), number)
+        for number, each in enumerate(status.templates)
     ]
     seats: dict[str, list[Seat]] = {}
     for place in status.places:

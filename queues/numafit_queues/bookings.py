@@ -1,0 +1,97 @@
+"""Reservations as the controller sees them: users' own, and the holds that it makes for jobs."""
+
+import msgspec
+from msgspec import Struct
+
+from numafit.errors import InputError
+from numafit.podspec import LabelSelector
+from numafit_queues import templates
+from numafit_queues.templates import PodSet
+from numafit_scheduler.reservations import stored
+from numafit_scheduler.reservations.keeps import Keep
+from numafit_scheduler.traits import Owner
+
+KIND = "Reservation"
+
+
+class Booking(Struct, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    version: str
+    created: str
+    is_deleted: bool
+    queue: str
+    selector: LabelSelector
+    duration_seconds: int | None
+    deadline: float | None
+    job: Owner | None
+    status: stored.Status
+    keep: Keep | None
+    pod_sets: tuple[PodSet, ...]
+    problem: str | None
+
+    @property
+    def id(self) -> str:
+        """A hold has that of its job. Only one can, since it must also have the right name."""
+        is_hold = self.job and self.name == hold_name(self.job)
+        return f"{self.namespace}/{self.job.uid if self.job and is_hold else self.uid}"
+
+    @property
+    def path(self) -> str:
+        return stored.path_of(self.namespace, self.name)
+
+    @property
+    def reference(self) -> Owner:
+        return Owner(stored.API_VERSION, KIND, self.name, self.uid)
+
+    @property
+    def mark(self) -> str:
+        """For the annotation of a job that is released for it."""
+        return "/".join(filter(None, (self.uid, self.status.within)))
+
+    def expiry(self, held_at: float | None) -> float:
+        """In seconds since 1970. Infinite for one that has only a duration, and is not held."""
+        lasting = (
+            None if held_at is None or self.duration_seconds is None else held_at + self.duration_seconds
+        )
+        return min((each for each in (self.deadline, lasting) if each is not None), default=float("inf"))
+
+    @property
+    def expires(self) -> float:
+        return self.expiry(self.status.held_at.timestamp() if self.status.held_at else None)
+
+
+def hold_name(job: Owner) -> str:
+    return f"{job.kind.lower()}-{job.name[:150].rstrip('.-')}-{job.uid[:8]}"
+
+
+def of(source: stored.Reservation) -> Booking:
+    metadata, spec = source.metadata, source.spec
+    pod_sets: tuple[PodSet, ...] = ()
+    keep = problem = None
+    try:
+        keep = stored.keep_of(source)
+        pod_sets = tuple(
+            templates.pod_set(each.count, msgspec.json.decode(each.template), f"podSets[{number}].template")
+            for number, each in enumerate(spec.pod_sets)
+        )
+    except InputError as error:
+        problem = str(error)
+    return Booking(
+        metadata.namespace,
+        metadata.name,
+        metadata.uid,
+        metadata.resource_version,
+        metadata.creation_timestamp,
+        metadata.deletion_timestamp is not None,
+        spec.queue,
+        spec.selector,
+        spec.duration_seconds,
+        spec.expires_at.timestamp() if spec.expires_at else None,
+        spec.job,
+        source.status,
+        keep,
+        pod_sets,
+        problem,
+    )

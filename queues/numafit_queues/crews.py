@@ -1,0 +1,68 @@
+"""The pods of each job."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from numafit.admission.verdict import KUBELET_REASONS
+from numafit_queues.config import JOB, Config
+from numafit_queues.jobs import Job, Tag
+from numafit_scheduler.objects import PodRecord
+
+
+class Crews:
+    """`on_change(tag)` is called when a pod with that tag has changed."""
+
+    def __init__(self, config: Config, on_change: Callable[[Tag], None]) -> None:
+        self.waiting: dict[str, PodRecord] = {}
+        """All pods that are ready to be scheduled, of a job or not."""
+        self._labels = {kind.name_label for kind in config.kinds}
+        self._pods: dict[Tag, dict[str, PodRecord]] = {}
+        self._on_change = on_change
+
+    def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        if old:
+            self.waiting.pop(old.uid, None)
+            for tag in self.tags(old):
+                del self._pods[tag][old.uid]
+                if not self._pods[tag]:
+                    del self._pods[tag]
+                self._on_change(tag)
+        if new:
+            if is_waiting(new):
+                self.waiting[new.uid] = new
+            for tag in self.tags(new):
+                self._pods.setdefault(tag, {})[new.uid] = new
+                self._on_change(tag)
+
+    def of(self, job: Job) -> list[PodRecord]:
+        """An earlier job of its name may have left some."""
+        return [pod for pod in self._pods.get(job.tag, {}).values() if pod.created >= job.created]
+
+    def tags(self, pod: PodRecord) -> list[Tag]:
+        owner = pod.traits.owner
+        owned = [(pod.namespace, "", owner.uid)] if owner and owner.kind == JOB.kind else []
+        labels = pod.traits.labels if self._labels else ()
+        return [*owned, *((pod.namespace, key, value) for key, value in labels if key in self._labels)]
+
+
+def is_waiting(pod: PodRecord) -> bool:
+    return bool(pod.wish and not (pod.wish.spec.scheduling_gates or pod.terminating or pod.finished))
+
+
+def arrived(pods: Iterable[PodRecord], since: str) -> int:
+    """How many of those made since then have been given a node, and not been refused or deleted there."""
+    return sum(
+        bool(pod.node) and pod.created >= since and pod.reason not in KUBELET_REASONS and not pod.terminating
+        for pod in pods
+    )
+
+
+def still_to_place(job: Job, size: int, pods: Sequence[PodRecord]) -> int:
+    """How many pods a released job is about to need room for. `size` is the most that it runs at once."""
+    if job.is_deleted:
+        return 0
+    if job.completions is None:
+        return sum(map(is_waiting, pods))
+    # Its controller takes a second to follow one pod with the next.
+    succeeded = max(job.succeeded, sum(pod.succeeded and not pod.terminating for pod in pods))
+    placed = sum(bool(pod.node) and not (pod.finished or pod.terminating) for pod in pods)
+    return max(min(size, job.completions - succeeded) - placed, 0)

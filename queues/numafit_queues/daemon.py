@@ -1,0 +1,90 @@
+"""Wires the queue controller's parts together, and runs them until a signal comes."""
+
+import asyncio
+import gc
+import logging
+import signal
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from numafit import memo
+from numafit.kube import endpoints
+from numafit.kube.client import Client
+from numafit_queues import metrics
+from numafit_queues.campaign import Campaign
+from numafit_queues.controller import Controller
+from numafit_queues.settings import Settings
+from numafit_scheduler.election import Election, Unopposed
+
+log = logging.getLogger(__name__)
+
+_HOUSEKEEPING_SECONDS = 2.0
+_TIDYING_SECONDS = 60.0
+_DRAINING_SECONDS = 3.0
+
+
+async def run(settings: Settings, kubeconfig: Path | None) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    # Full collections would take much of the time in which thousands of jobs are listed.
+    gc.set_threshold(50_000, 20, 100)
+    async with Client(kubeconfig, user_agent="numafit-queues") as api:
+        await _Daemon(settings, api).run(stop)
+    log.info("stopped")
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, api: Client) -> None:
+        self._settings = settings
+        self._registry = CollectorRegistry()
+        self._counters = metrics.Counters(self._registry)
+        self._controller = controller = Controller(
+            settings.rules, api, self._counters, lambda: self._election.problem()
+        )
+        self._election: Election | Unopposed = Unopposed()
+        self._campaign = None
+        if candidacy := settings.candidacy:
+            self._campaign = Campaign(api, candidacy, settings.lease_seconds)
+            self._election = Election(api, candidacy, prepare=self._take_over, on_end=controller.stand_down)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        controller, election, listen = self._controller, self._election, self._settings.listen
+        ProcessCollector(registry=self._registry)
+        self._registry.register(metrics.Scraped(controller.world, lambda: not controller.problem()))
+        status = endpoints.application(
+            lambda: filter(None, [controller.sources.problem() or election.blindness]),
+            self._registry,
+            self._before_scrape,
+        )
+        async with endpoints.serving(status, listen), asyncio.TaskGroup() as group:
+            log.info("started", extra={"listen": listen})
+            parts = [controller.run(), election.run(), self._keep_house()]
+            parts += [self._campaign.run()] if self._campaign else []
+            tasks = [group.create_task(part) for part in parts]
+            await stop.wait()
+            is_drained = await controller.drain(_DRAINING_SECONDS)
+            for task in tasks:
+                task.cancel()
+        # A write that is still under way could land after the next leader has listed.
+        if self._campaign and is_drained:
+            await self._campaign.resign()
+
+    async def _take_over(self) -> None:
+        await self._controller.sources.catch_up()
+        self._controller.wake()
+
+    async def _before_scrape(self) -> None:
+        self._counters.follow(set(self._controller.world.ledger.queues))
+
+    async def _keep_house(self) -> None:
+        clock, controller = asyncio.get_running_loop().time, self._controller
+        tidied = clock()
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            if not controller.sources.problem():
+                controller.world.cache.expire()
+            if clock() - tidied > _TIDYING_SECONDS:
+                tidied = clock()
+                memo.forget()

@@ -1,0 +1,206 @@
+"""Finds places for requests, at a cost that follows change and not the number that wait.
+
+Plain sums settle most requests. One that the planner has failed on is tried again only once a node on which
+one of its pods may fit has changed.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from numafit import eligibility
+from numafit_queues import requests
+from numafit_queues.requests import Request
+from numafit_queues.settings import Rules
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs import roster as rosters
+from numafit_scheduler.gangs import shortfall, survey
+from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.planner import Plan, Planner
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.reservations import guard
+from numafit_scheduler.settings import Strategy
+from numafit_scheduler.traits import Term
+
+_MOST_FAILURES = 50_000
+
+
+class _Failure(Struct, frozen=True):
+    serial: int
+    minds_pods: bool
+    """It may be due to pods on other nodes."""
+
+
+class _Takers(Struct, frozen=True):
+    """The nodes that will take a planner's one pod, found out only for those that are asked about."""
+
+    planner: Planner
+    view: Survey
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.view.names and self.planner.replay(
+            self.view, [Slot(self.planner.kinds[0], str(name))]
+        )
+
+
+class Ground:
+    """`node_changed` must hear of every change to a node."""
+
+    def __init__(self, cache: Cache, rules: Rules) -> None:
+        self.cache, self._rules = cache, rules
+        self.serial = 0
+        """Grows with every change."""
+        self.plans = 0
+        """How often the planner has run."""
+        self._changes: dict[str, int] = {}
+        """The serial of each node's last change, the oldest first."""
+        self._stale: set[str] = set()
+        self._free: dict[str, dict[str, int]] = {}
+        """By resource and node, without what is reserved. No amount is 0."""
+        self._reserved: dict[str, dict[str, int]] = {}
+        self._totals: dict[str, tuple[int, int]] = {}
+        self._repelling: tuple[int, set[Term]] = 0, set()
+        self._failures: dict[Hashable, _Failure] = {}
+
+    def node_changed(self, name: str) -> None:
+        self.serial += 1
+        self._changes.pop(name, None)
+        self._changes[name] = self.serial
+        self._stale.add(name)
+
+    def changed_since(self, serial: int) -> Iterator[str]:
+        recent = itertools.takewhile(lambda change: change[1] > serial, reversed(self._changes.items()))
+        return (name for name, _ in recent)
+
+    def view(self) -> Survey:
+        """With no reserved room open."""
+        return replace(survey.of(self.cache), keeps=frozenset())
+
+    def planner(self, request: Request, bound: Sequence[PodRecord] = ()) -> Planner:
+        self.plans += 1
+        return Planner(self.cache, self._rules.levels, request.group, request.pods(), bound)
+
+    def place(self, request: Request, view: Survey, asker: Hashable = None) -> Plan | None:
+        """Requests with the same shape and `asker` must be given the same view, but for changed nodes."""
+        return None if self.is_short(request) else self._search(request, view, asker, is_reserved=False)
+
+    def place_within(self, request: Request, view: Survey, asker: Hashable) -> Plan | None:
+        """Likewise, in a view that has reserved room open."""
+        return self._search(request, view, asker, is_reserved=True)
+
+    def is_short(self, request: Request) -> bool:
+        """By plain sums, and so whatever the view."""
+        return self._short_by_sums(request) is not None
+
+    def repelled_by(self, request: Request) -> frozenset[Term]:
+        """The anti-affinity of bound pods goes by labels, which are no part of a shape."""
+        if self._repelling[0] != self.serial:
+            self._repelling = self.serial, {t for p in self.cache.repellers.values() for t in p.traits.repels}
+        return frozenset(t for t in self._repelling[1] for part in request.parts if t.covers(part.traits))
+
+    def _search(self, request: Request, view: Survey, asker: Hashable, *, is_reserved: bool) -> Plan | None:
+        key = request.shape, asker, self.repelled_by(request)
+        if (failure := self._failures.pop(key, None)) and not self._has_news(request, view, failure):
+            self._failures[key] = replace(failure, serial=self.serial)
+            return None
+        planner = self.planner(request)
+        plan = self._plan(
+            request, planner, view if is_reserved else view.within(self._candidates(request, view))
+        )
+        if plan is None:
+            if len(self._failures) >= _MOST_FAILURES:
+                del self._failures[next(iter(self._failures))]
+            minds_pods = not planner.terms.census.is_idle or bool(request.group.resources)
+            self._failures[key] = _Failure(self.serial, minds_pods)
+        return plan
+
+    def why_not(self, request: Request, view: Survey) -> str:
+        """For a request that has no place."""
+        if short := self._short_by_sums(request):
+            return self._worded(*short)
+        planner = self.planner(request)
+        group = replace(request.group, minimum=request.size, roles=())
+        found = shortfall.of_room(rosters.of(group, request.pods()), planner, view)
+        return "; ".join(each.cause.removeprefix("room for none; ") for each in found)
+
+    def _plan(self, request: Request, planner: Planner, view: Survey) -> Plan | None:
+        part = request.parts[0]
+        if request.size == part.count == 1 and part.demand.may_need_alignment and not planner.lack(view):
+            # As the extender would choose: by the closest pair and the strategy.
+            strategy = Strategy(part.wish.strategy or self._rules.strategy)
+            best = self.cache.index.best(part.demand, strategy, _Takers(planner, view))
+            return (Slot(planner.kinds[0], best.node),) if best else None
+        return planner.plan(view)
+
+    def _has_news(self, request: Request, view: Survey, failure: _Failure) -> bool:
+        if failure.minds_pods:
+            return failure.serial != self.serial
+        names = [name for name in self.changed_since(failure.serial) if name in view.names]
+        return any(view.ceilings(part.demand, names) for part in request.parts)
+
+    def _candidates(self, request: Request, view: Survey) -> Mapping[str, None]:
+        """Sorted, so that a plan does not depend on the order of events."""
+        names = {name for part in request.parts for name in self._roomy(part)}
+        return dict.fromkeys(sorted(name for name in names if name in view.names))
+
+    def _roomy(self, part: requests.Part) -> list[str]:
+        """Those whose sums allow one such pod."""
+        wanted = [(self._free.get(r, {}), n) for r, n in (*part.demand.requests, (eligibility.PODS, 1)) if n]
+        wanted.sort(key=lambda pair: len(pair[0]))
+        found = list(wanted[0][0])
+        for free, amount in wanted:
+            found = [name for name in found if free.get(name, 0) >= amount]
+        return found
+
+    def _short_by_sums(self, request: Request) -> tuple[str, int, bool] | None:
+        """A resource, how much of it is wanted, and whether that is for one pod."""
+        self._refresh()
+        for part in request.parts:
+            for resource, amount in part.demand.requests if part.count else ():
+                if amount > self._total(resource)[1]:
+                    return resource, amount, True
+        if request.size > 1:
+            for resource, amount in requests.total(request.parts):
+                if amount > self._total(resource)[0]:
+                    return resource, amount, False
+        return None
+
+    def _worded(self, resource: str, amount: int, is_for_one: bool) -> str:
+        free = self._total(resource)[is_for_one]
+        wants, has = eligibility.rounded(resource, amount, up=True), eligibility.rounded(resource, free)
+        if is_for_one:
+            text = f"a pod wants {wants}, no node has {f'more than {has}' if free else 'any'} free"
+        else:
+            text = f"its pods want {wants}, the nodes have {has} free"
+        reserved = sum(self._reserved.get(resource, {}).values())
+        besides = f", besides {eligibility.rounded(resource, reserved)} reserved" if reserved else ""
+        return f"{resource}: {text}{besides}"
+
+    def _total(self, resource: str) -> tuple[int, int]:
+        """What is free on all nodes, and on the freest."""
+        if (found := self._totals.get(resource)) is None:
+            amounts = self._free.get(resource, {}).values()
+            found = self._totals[resource] = sum(amounts), max(amounts, default=0)
+        return found
+
+    def _refresh(self) -> None:
+        if not self._stale:
+            return
+        view = survey.of(self.cache)
+        self._totals.clear()
+        while self._stale:
+            name = self._stale.pop()
+            for table in (*self._free.values(), *self._reserved.values()):
+                table.pop(name, None)
+            if node := self.cache.facts.get(name):
+                blocks = guard.vacancies(view, name).blocks() if name in self.cache.keeps.by_node else []
+                reserved = eligibility.summed(seat.demand for block in blocks for seat in block)
+                requested = view.requested(name)
+                for resource, amount in node.allocatable.items():
+                    if (free := amount - requested.get(resource, 0) - reserved[resource]) > 0:
+                        self._free.setdefault(resource, {})[name] = free
+                    if reserved[resource]:
+                        self._reserved.setdefault(resource, {})[name] = reserved[resource]

@@ -1,0 +1,246 @@
+"""Who waits in each queue, and who counts against its quota. All of it follows from API objects."""
+
+import bisect
+import enum
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+
+from msgspec import Struct
+
+from numafit_queues import crews, requests
+from numafit_queues.bookings import Booking
+from numafit_queues.config import Config
+from numafit_queues.crews import Crews
+from numafit_queues.defaults import Defaults
+from numafit_queues.jobs import Job, Tag
+from numafit_queues.queue import Queue
+from numafit_queues.requests import Request
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.reservations import stored
+from numafit_scheduler.reservations.keeps import Keep
+
+_RANK = attrgetter("rank")
+_UNREACHABLE = "node.kubernetes.io/unreachable"
+
+
+class Phase(enum.StrEnum):
+    WAITING = "waiting"
+    STARTING = "starting"
+    """A job whose place is held."""
+    RUNNING = "running"
+    ENDING = "ending"
+    """A job whose pods have all ended, which its controller has yet to say."""
+    STOPPING = "stopping"
+    """A job that is suspended again, and still has pods."""
+    HELD = "held"
+    """A user's reservation."""
+
+
+class Entry(Struct, frozen=True):
+    request: Request
+    phase: Phase
+    within: str | None = None
+    """The id of the reservation whose quota it uses."""
+
+
+class Grant(Struct, frozen=True):
+    """Quota and a place, which count from the decision on, while it is being written."""
+
+    request: Request
+    status: stored.Status
+    keep: Keep
+    decided: float
+
+
+class Ledger:
+    """Things are known by their `id`. `on_change()` is called when there is something to `settle`."""
+
+    def __init__(self, cache: Cache, config: Config, on_change: Callable[[], None] = lambda: None) -> None:
+        self.queues: dict[str, Queue] = {}
+        self.jobs: dict[str, Job] = {}
+        self.bookings: dict[str, Booking] = {}
+        self.booking_of: dict[str, Booking] = {}
+        """By its own UID."""
+        self.grants: dict[str, Grant] = {}
+        self.defaults = Defaults(config.tolerate_extended_resources)
+        self.crews = Crews(config, self._on_tag)
+        self.entries: dict[str, Entry] = {}
+        self.lines: dict[str, list[Request]] = {}
+        """By the name of the queue, which need not exist. In order."""
+        self.charged: dict[str, dict[str, Entry]] = {}
+        """Likewise."""
+        self.owed: dict[str, int] = {}
+        """The running jobs that are about to need room, and for how many pods."""
+        self.changed_queues: set[str] = set()
+        """For whoever reports on them to empty."""
+        self._cache, self._on_change = cache, on_change
+        self._tagged: dict[Tag, str] = {}
+        self._touched: set[str] = set()
+        self._outdated: set[str] = set()
+        self._used: dict[str, tuple[Counter[str], Counter[str]]] = {}
+
+    def on_queue(self, old: Queue | None, new: Queue | None) -> None:
+        if old:
+            del self.queues[old.name]
+        if new:
+            self.queues[new.name] = new
+        self.changed_queues.update(each.name for each in (old, new) if each)
+        self._on_change()
+
+    def on_job(self, old: Job | None, new: Job | None) -> None:
+        if old:
+            del self.jobs[old.id]
+            if self._tagged.get(old.tag) == old.id:
+                del self._tagged[old.tag]
+        if new:
+            self.jobs[new.id], self._tagged[new.tag] = new, new.id
+        self.outdate(each.id for each in (old, new) if each)
+
+    def on_booking(self, old: Booking | None, new: Booking | None) -> None:
+        if old:
+            del self.bookings[old.id], self.booking_of[old.uid]
+        if new:
+            self.bookings[new.id] = self.booking_of[new.uid] = new
+            if new.id in self.grants and self.grants[new.id].status.places == new.status.places:
+                self.withdraw(new.id)
+        if (before := old and old.keep) != (after := new and new.keep):
+            self._cache.on_keep(before or None, after or None)
+        self.outdate(each.id for each in (old, new) if each)
+
+    def outdate(self, ids: Iterable[str]) -> None:
+        """Their requests are worked out anew."""
+        self._outdated.update(ids)
+        self._on_change()
+
+    def touch(self, ids: Iterable[str]) -> None:
+        self._touched.update(ids)
+        self._on_change()
+
+    def assume(self, grant: Grant) -> None:
+        """It counts at once."""
+        self.grants[grant.request.id] = grant
+        self._cache.on_keep(None, grant.keep)
+        self._enter(grant.request.id, grant.request)
+        self.touch([grant.request.id])
+
+    def withdraw(self, id_: str) -> None:
+        if grant := self.grants.pop(id_, None):
+            self._cache.on_keep(grant.keep, None)
+            self.touch([id_])
+
+    def settle(self) -> set[str]:
+        """Makes the lines and charges current. Returns the ids of all that has changed."""
+        outdated, touched = self._outdated, self._touched | self._outdated
+        self._outdated, self._touched = set(), set()
+        for id_ in touched:
+            known = self.entries.get(id_)
+            self._enter(id_, known.request if known and id_ not in outdated else self._request(id_))
+        return touched
+
+    def knows(self, tag: Tag) -> bool:
+        """It is that of a job in some queue."""
+        return tag in self._tagged
+
+    def used(self, queue: str) -> Mapping[str, int]:
+        return self._sums(queue)[0]
+
+    def occupied(self, queue: str) -> Mapping[str, int]:
+        """Without the jobs whose room is free already."""
+        return self._sums(queue)[1]
+
+    def _sums(self, queue: str) -> tuple[Counter[str], Counter[str]]:
+        if queue not in self._used:
+            entries = self.charged.get(queue, {})
+            lasting = {id_: each for id_, each in entries.items() if each.phase is not Phase.ENDING}
+            used = _summed(entries)
+            self._used[queue] = used, used if len(lasting) == len(entries) else _summed(lasting)
+        return self._used[queue]
+
+    def _on_tag(self, tag: Tag) -> None:
+        if id_ := self._tagged.get(tag):
+            self.touch([id_])
+
+    def _request(self, id_: str) -> Request | None:
+        if job := self.jobs.get(id_):
+            return None if job.has_ended else requests.of_job(job, self.defaults)
+        booking = self.bookings.get(id_)
+        if booking is None or booking.job or booking.status.phase == stored.EXPIRED:
+            return None
+        return requests.of_booking(booking, self.defaults)
+
+    def _enter(self, id_: str, request: Request | None) -> None:
+        self.owed.pop(id_, None)
+        old, new = self.entries.pop(id_, None), self._entry(id_, request) if request else None
+        if new:
+            self.entries[id_] = new
+        if old != new:
+            if old:
+                self._strike(id_, old)
+            if new:
+                self._list(id_, new)
+
+    def _list(self, id_: str, entry: Entry) -> None:
+        queue = entry.request.queue
+        self.changed_queues.add(queue)
+        if entry.phase is Phase.WAITING:
+            bisect.insort(self.lines.setdefault(queue, []), entry.request, key=_RANK)
+        else:
+            self.charged.setdefault(queue, {})[id_] = entry
+            self._used.pop(queue, None)
+
+    def _strike(self, id_: str, entry: Entry) -> None:
+        queue = entry.request.queue
+        self.changed_queues.add(queue)
+        if entry.phase is Phase.WAITING:
+            line = self.lines[queue]
+            del line[bisect.bisect_left(line, entry.request.rank, key=_RANK)]
+            if not line:
+                del self.lines[queue]
+        else:
+            del self.charged[queue][id_]
+            self._used.pop(queue, None)
+            if not self.charged[queue]:
+                del self.charged[queue]
+
+    def _entry(self, id_: str, request: Request) -> Entry | None:
+        job, booking, grant = self.jobs.get(id_), self.bookings.get(id_), self.grants.get(id_)
+        if job is None:
+            is_held = grant or (booking and booking.status.phase == stored.HELD)
+            return Entry(request, Phase.HELD if is_held else Phase.WAITING)
+        parent = grant.status.within if grant else booking.status.within if booking else job.within
+        within = f"{job.namespace}/{parent}" if parent else None
+        if grant or booking:
+            return Entry(request, Phase.STARTING, within)
+        pods = self.crews.of(job)
+        has_pods = any(map(self._is_alive, pods))
+        if job.is_suspended:
+            if has_pods:
+                return Entry(request, Phase.STOPPING, within)
+            return None if job.is_deleted else Entry(request, Phase.WAITING)
+        if owed := crews.still_to_place(job, request.size, pods):
+            self.owed[id_] = owed
+        return Entry(request, Phase.ENDING if pods and not (has_pods or owed) else Phase.RUNNING, within)
+
+    def _is_alive(self, pod: PodRecord) -> bool:
+        """On a node that is lost, a pod can be terminating for ever."""
+        if pod.finished or not pod.terminating:
+            return not pod.finished
+        node = self._cache.facts.get(pod.node or "")
+        return node is not None and all(taint.key != _UNREACHABLE for taint in node.taints)
+
+
+def _summed(entries: Mapping[str, Entry]) -> Counter[str]:
+    """A reservation and the jobs that use it count as the greater of the two."""
+    sums: Counter[str] = Counter()
+    drawn: dict[str, Counter[str]] = {}
+    for each in entries.values():
+        parent = entries.get(each.within or "")
+        is_within = parent is not None and parent.phase is Phase.HELD
+        tally = drawn.setdefault(each.within or "", Counter()) if is_within else sums
+        for name, amount in each.request.charge:
+            tally[name] += amount
+    for id_, tally in drawn.items():
+        sums.update(tally - Counter(dict(entries[id_].request.charge)))
+    return sums

@@ -1,0 +1,138 @@
+"""Room that is about to be taken by pods, and so is not for jobs that wait.
+
+The controller hears of free room as soon as the scheduler does, and would win every race for it. Then a
+released job could not go on to its next pod, and a preemptor would lose what it had freed.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from numafit.demand import Demand
+from numafit_queues import crews, requests
+from numafit_queues.ground import Ground
+from numafit_queues.ledger import Ledger
+from numafit_queues.requests import Part, Request
+from numafit_scheduler.gangs import group as groups
+from numafit_scheduler.gangs import survey
+from numafit_scheduler.gangs.group import Source
+from numafit_scheduler.gangs.planner import Plan
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.objects import PodRecord
+
+# A pod that has had room for this long is waiting for something else.
+_RIGHT_OF_WAY_SECONDS = 60.0
+_MOST_OWED = 256
+_MOST_OUTRANKING = 16
+
+Guests = dict[str, list[Demand]]
+
+
+def with_guests(view: Survey, guests: Mapping[str, Sequence[Demand]]) -> Survey:
+    return replace(survey.of(view.cache, guests=guests), names=view.names, keeps=view.keeps)
+
+
+def invite(guests: Guests, plan: Plan) -> None:
+    for slot in plan:
+        guests.setdefault(slot.node, []).append(slot.kind.demand)
+
+
+class Precedence:
+    def __init__(self, ledger: Ledger, ground: Ground, scheduler_name: str) -> None:
+        self.guests: Guests = {}
+        """The next pods of released jobs, by node."""
+        self.closed: dict[str, int] = {}
+        """Nodes that waiting pods are about to get, and the priority of those."""
+        self.lapses = math.inf
+        """When to look again, even if nothing changes."""
+        self._ledger, self._ground, self._scheduler_name = ledger, ground, scheduler_name
+        self._until: dict[Hashable, float] = {}
+
+    def update(self, now: float) -> None:
+        guests, closed = self._owed(), self._outranking(now)
+        for old, new in ((self.guests, guests), (self.closed, closed)):
+            for name in old.keys() | new.keys():
+                if old.get(name) != new.get(name):
+                    self._ground.node_changed(name)
+        self.guests, self.closed = guests, closed
+
+    def closed_to(self, priority: int) -> set[str]:
+        return {name for name, theirs in self.closed.items() if theirs > priority}
+
+    def _owed(self) -> Guests:
+        guests: Guests = {}
+        futile = set()
+        for id_ in sorted(self._ledger.owed):
+            for part in itertools.islice(self._next_pods(id_), _MOST_OWED):
+                request = requests.of_parts([part])
+                if request.shape in futile:
+                    break
+                # What is free depends on the guests before it, so their number tells askers apart.
+                asker = "owed", sum(map(len, guests.values()))
+                if plan := self._ground.place(request, with_guests(self._ground.view(), guests), asker):
+                    invite(guests, plan)
+                else:
+                    futile.add(request.shape)
+                if sum(map(len, guests.values())) >= _MOST_OWED:
+                    return guests
+        return guests
+
+    def _next_pods(self, id_: str) -> Iterator[Part]:
+        ledger = self._ledger
+        job, request = ledger.jobs[id_], ledger.entries[id_].request
+        if job.completions is None:
+            return map(requests.part_of, filter(crews.is_waiting, ledger.crews.of(job)))
+        parts = () if request.problem else request.parts
+        return (replace(part, count=1) for part in parts for _ in range(ledger.owed[id_]))
+
+    def _outranking(self, now: float) -> dict[str, int]:
+        lowest = min((line[-1].priority for line in self._ledger.lines.values()), default=math.inf)
+        ours = (pod for pod in self._ledger.crews.waiting.values() if pod.scheduler == self._scheduler_name)
+        units: dict[Hashable, list[PodRecord]] = {}
+        for pod in ours:
+            if pod.traits.priority > lowest and not self._is_queued(pod):
+                units.setdefault(pod.member.key if pod.member else pod.uid, []).append(pod)
+        closed: dict[str, int] = {}
+        until: dict[Hashable, float] = {}
+        for key, request, plan in self._plans(units):
+            cache = self._ground.cache
+            pods = (pod for s in plan if s.node in cache.books for pod in cache.books[s.node].pods.values())
+            grace = max((pod.grace_seconds for pod in pods if pod.terminating), default=0)
+            until[key] = self._until.get(key, now + grace + _RIGHT_OF_WAY_SECONDS)
+            for slot in plan if now < until[key] else ():
+                closed[slot.node] = max(closed.get(slot.node, request.priority), request.priority)
+        self._until = until
+        self.lapses = min((each for each in until.values() if each > now), default=math.inf)
+        return closed
+
+    def _is_queued(self, pod: PodRecord) -> bool:
+        return any(map(self._ledger.knows, self._ledger.crews.tags(pod)))
+
+    def _plans(
+        self, units: Mapping[Hashable, Sequence[PodRecord]]
+    ) -> Iterable[tuple[Hashable, Request, Plan]]:
+        """Once the pods that are on their way out have gone, as a preemptor's victims are."""
+        if not units:
+            return
+        view = survey.after_departures(survey.of(self._ground.cache))
+        asked = sorted(
+            ((key, self._request(pods)) for key, pods in units.items()), key=lambda p: -p[1].priority
+        )
+        plans: dict[Hashable, Plan | None] = {}
+        for key, request in asked:
+            wish = request.parts[0].wish
+            # The victims of a lone pod are on the node that it names.
+            home = wish.nominated if request.size == 1 and wish.nominated in view.names else None
+            if (alike := (request.shape, home)) not in plans and (home or len(plans) < _MOST_OUTRANKING):
+                plans[alike] = self._ground.planner(request).plan(view.within([home]) if home else view)
+            if plan := plans.get(alike):
+                yield key, request, plan
+
+    def _request(self, pods: Sequence[PodRecord]) -> Request:
+        parts, member = list(map(requests.part_of, pods)), pods[0].member
+        if member and member.key.source is Source.TEMPLATE:
+            return requests.of_parts(parts, groups.from_template(member))
+        group = self._ledger.defaults.pod_groups.get(member.key) if member else None
+        return requests.of_parts(parts, group) if group else requests.of_parts(parts)

@@ -1,0 +1,127 @@
+"""Why a request waits. The controller's events and statuses, and the commands, all say this."""
+
+import enum
+from collections import Counter
+from collections.abc import Hashable, Mapping
+
+from msgspec import Struct
+
+from numafit import eligibility
+from numafit.kube.events import timestamp
+from numafit.text import quoted
+from numafit_queues import drawing, jobs, shares
+from numafit_queues.queue import Queue
+from numafit_queues.requests import Request
+from numafit_queues.shares import Lack
+from numafit_queues.world import World
+
+
+class Code(enum.StrEnum):
+    INVALID = "Invalid"
+    NO_QUEUE = "NoSuchQueue"
+    NAMESPACE = "NamespaceNotAllowed"
+    TOO_LARGE = "ExceedsQuota"
+    PAUSED = "Paused"
+    BACK_OFF = "BackOff"
+    BEHIND = "Behind"
+    QUOTA = "NoQuota"
+    ROOM = "NoRoom"
+    READY = "Ready"
+
+
+class Reason(Struct, frozen=True):
+    code: Code
+    text: str
+
+
+def aside(request: Request, queue: Queue | None, now: float) -> Reason | None:
+    """Why it is not even tried. Such a request holds nobody up."""
+    if request.problem:
+        return Reason(Code.INVALID, request.problem)
+    if queue is None:
+        return Reason(Code.NO_QUEUE, f"there is no queue {quoted(request.queue)}")
+    if not queue.is_open_to(request.namespace):
+        return Reason(
+            Code.NAMESPACE, f"the queue {queue.name} is not open to the namespace {request.namespace}"
+        )
+    if short := shares.lack(queue, {}, request.charge):
+        wanted, whole = _amounts(short)
+        return Reason(Code.TOO_LARGE, f"{short.resource}: wants {wanted}, the whole quota is {whole}")
+    if request.is_paused:
+        return Reason(Code.PAUSED, f"it has the annotation {jobs.PAUSED}")
+    if request.not_before > now:
+        until = timestamp(min(request.not_before, 2**35))
+        return Reason(Code.BACK_OFF, f"its pods did not arrive in time; it is tried again after {until}")
+    return None
+
+
+def leaving_room(used: Mapping[str, int], first: Request) -> Counter[str]:
+    """What counts as used for those who would pass a job whose patience is over."""
+    return Counter(used) + Counter(dict(first.charge))
+
+
+class Judge:
+    """It holds until the world next changes."""
+
+    def __init__(self, world: World, now: float) -> None:
+        self._world, self._now = world, now
+        self._rooms: dict[Hashable, Reason] = {}
+        self._firsts: dict[str, Request | None] = {}
+
+    def again(self, now: float) -> "Judge":
+        """After a change to anything but the nodes."""
+        self._now, self._firsts = now, {}
+        return self
+
+    def first(self, queue: Queue) -> Request | None:
+        """The one that the others of its line have to mind."""
+        if queue.name not in self._firsts:
+            line, patience = self._world.ledger.lines.get(queue.name, ()), self._world.patience
+            tried = (each for each in line if not aside(each, queue, self._now))
+            minded = (each for each in tried if queue.is_strict or patience.presses(each))
+            self._firsts[queue.name] = next(minded, None)
+        return self._firsts[queue.name]
+
+    def reason(self, request: Request) -> Reason:
+        world = self._world
+        queue = world.ledger.queues.get(request.queue)
+        if found := aside(request, queue, self._now):
+            return found
+        assert queue
+        if drawing.offer(world, request):
+            return Reason(Code.READY, "a reservation has room for it")
+        first, used = self.first(queue), world.ledger.used(queue.name)
+        ahead = first if first and first.rank < request.rank else None
+        if ahead and queue.is_strict:
+            return Reason(Code.BEHIND, f"the queue is strict, and {ahead.title} is first")
+        if short := shares.lack(queue, used, request.charge):
+            wanted, left = _amounts(short)
+            whole = eligibility.rounded(short.resource, queue.quota[short.resource])
+            return Reason(
+                Code.QUOTA, f"{short.resource}: wants {wanted}, the quota of {whole} has {left} left"
+            )
+        if ahead and shares.lack(queue, leaving_room(used, ahead), request.charge):
+            return Reason(
+                Code.BEHIND, f"the rest of the quota is kept for {ahead.title}, which has waited long"
+            )
+        alike = request.shape, world.patience.keeps(request), world.ground.repelled_by(request)
+        if alike not in self._rooms:
+            self._rooms[alike] = self._room(request)
+        return self._rooms[alike]
+
+    def _room(self, request: Request) -> Reason:
+        world = self._world
+        if world.place(request):
+            return Reason(Code.READY, "it has quota and a place")
+        view, plain = world.view(request), world.ground.view()
+        if (view.guests or len(view.names) < len(plain.names)) and world.ground.place(
+            request, plain, "plain"
+        ):
+            kept = "a job that has waited long" if world.patience.kept() else "pods that are waiting already"
+            return Reason(Code.ROOM, f"the room that it would fit in is kept for {kept}")
+        return Reason(Code.ROOM, world.ground.why_not(request, plain))
+
+
+def _amounts(short: Lack) -> tuple[str, str]:
+    resource = short.resource
+    return eligibility.rounded(resource, short.wanted, up=True), eligibility.rounded(resource, short.left)

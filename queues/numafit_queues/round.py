@@ -1,0 +1,125 @@
+"""Decides who starts: queues take turns by their shares, and each goes through its line."""
+
+import heapq
+import math
+from collections.abc import Container, Iterator, Mapping
+from fractions import Fraction
+
+from numafit_queues import drawing, grants, precedence, reasons, shares
+from numafit_queues.ledger import Grant, Phase
+from numafit_queues.patience import Blocked
+from numafit_queues.queue import Queue
+from numafit_queues.requests import Request, Shape
+from numafit_queues.world import World
+from numafit_scheduler.gangs.planner import Plan
+
+
+class Round:
+    """One pass over the lines. `resting` has the ids of those that are not to be tried now."""
+
+    def __init__(self, world: World, now: float, resting: Container[str] = ()) -> None:
+        self.blocked: list[Blocked] = []
+        """Once `decisions` has ended. In the fair order."""
+        self._world, self._now, self._resting = world, now, resting
+        self._capacity = world.contested()
+        self._guests = {name: list(each) for name, each in world.precedence.guests.items()}
+        self._roomless: set[Shape] = set()
+        self.expected: set[str] = set()
+        """The nodes of jobs that only wait for an ended one to give its quota back."""
+
+    def decisions(self) -> Iterator[Grant | None]:
+        """Each grant must be assumed before the next is asked for. None marks a good place to break off."""
+        yield from self._drawn()
+        queues, lines = self._world.ledger.queues, self._world.ledger.lines
+        waiting = [queues[name] for name in lines.keys() & queues.keys()]
+        searches = {queue.name: self._through(queue) for queue in waiting}
+        turns = [self._turn(queue) for queue in waiting]
+        heapq.heapify(turns)
+        while turns:
+            name = heapq.heappop(turns)[-1]
+            for grant in searches[name]:
+                yield grant
+                if grant:
+                    heapq.heappush(turns, self._turn(queues[name]))
+                    break
+        self.blocked.sort(key=lambda each: self._turn(each.queue))
+
+    def _turn(self, queue: Queue) -> tuple[Fraction, int, str, str]:
+        """Of equals, the heavier goes first, and then the one whose first job is older."""
+        line = self._world.ledger.lines.get(queue.name)
+        share = self._world.share(queue.name, self._capacity)
+        return share / queue.weight, -queue.weight, line[0].created if line else "", queue.name
+
+    def _drawn(self) -> Iterator[Grant | None]:
+        world = self._world
+        ledger = world.ledger
+        for name, charged in list(ledger.charged.items()):
+            namespaces = {each.request.namespace for each in charged.values() if each.phase is Phase.HELD}
+            for request in list(ledger.lines.get(name, ())) if namespaces and name in ledger.queues else ():
+                if request.namespace in namespaces and self._is_tried(request, ledger.queues[name]):
+                    plans = world.ground.plans
+                    if found := drawing.offer(world, request):
+                        yield self._grant(ledger.queues[name], request, found[1], found[0].uid)
+                    elif world.ground.plans != plans:
+                        yield None
+
+    def _is_tried(self, request: Request, queue: Queue) -> bool:
+        return request.id not in self._resting and not reasons.aside(request, queue, self._now)
+
+    def _through(self, queue: Queue) -> Iterator[Grant | None]:
+        """Room and quota only shrink in a round, so nobody needs a second look."""
+        world = self._world
+        ledger, patience = world.ledger, world.patience
+        first: Request | None = None
+        passed: set[Shape] = set()
+        for request in list(ledger.lines[queue.name]):
+            if request.shape in passed or not self._is_tried(request, queue):
+                continue
+            ahead = first if first and patience.presses(first) else None
+            plans = world.ground.plans
+            has_quota = self._has_quota(queue, ledger.used(queue.name), request, ahead)
+            if has_quota and (plan := self._place(request)):
+                yield self._grant(queue, request, plan)
+                continue
+            if not has_quota and self._expect(queue, request, ahead):
+                # Or those behind it would take the quota that it is about to get.
+                self.blocked += [] if first else [Blocked(queue, request, False)]
+                return
+            if not (has_quota and world.ground.repelled_by(request)):
+                passed.add(request.shape)
+            if first is None and (queue.is_strict or not patience.is_hopeless(request)):
+                first = request
+                self.blocked.append(Blocked(queue, request, has_quota))
+            if queue.is_strict:
+                return
+            if world.ground.plans != plans:
+                yield None
+
+    def _has_quota(
+        self, queue: Queue, used: Mapping[str, int], request: Request, ahead: Request | None
+    ) -> bool:
+        return not shares.lack(queue, reasons.leaving_room(used, ahead) if ahead else used, request.charge)
+
+    def _place(self, request: Request) -> Plan | None:
+        if request.shape in self._roomless:
+            return None
+        if self._world.ground.is_short(request):
+            self._roomless.add(request.shape)
+            return None
+        return self._world.place(request, self._guests)
+
+    def _expect(self, queue: Queue, request: Request, ahead: Request | None) -> bool:
+        """A job's room is free a second before its quota, and must not go to a queue with a lesser claim."""
+        ledger = self._world.ledger
+        occupied = ledger.occupied(queue.name)
+        if occupied is ledger.used(queue.name) or not self._has_quota(queue, occupied, request, ahead):
+            return False
+        if plan := self._place(request):
+            precedence.invite(self._guests, plan)
+            self.expected.update(slot.node for slot in plan)
+        return bool(plan)
+
+    def _grant(self, queue: Queue, request: Request, plan: Plan, within: str | None = None) -> Grant:
+        held_at, booking = math.ceil(self._now), self._world.ledger.bookings.get(request.id)
+        expires = booking.expiry(held_at) if booking else held_at + queue.start_timeout_seconds
+        return grants.of(self._world.cache, request, list(grants.spots(plan)), self._now, expires, within)

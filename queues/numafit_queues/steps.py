@@ -1,0 +1,118 @@
+"""The next write that a job or a reservation calls for. It follows from their state, whoever left it so."""
+
+import enum
+import math
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from numafit_queues import crews
+from numafit_queues.bookings import Booking
+from numafit_queues.jobs import Job
+from numafit_queues.ledger import Grant
+from numafit_queues.requests import Request
+from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.reservations import stored
+
+# A decision that could not be written for so long is made anew.
+_GRANT_SECONDS = 30.0
+_LONGEST_BACK_OFF_SECONDS = 3600
+
+
+class Step(enum.Enum):
+    HOLD = enum.auto()
+    """Write a grant into a Reservation."""
+    WITHDRAW = enum.auto()
+    """Forget a grant."""
+    RELEASE = enum.auto()
+    REQUEUE = enum.auto()
+    FINISH = enum.auto()
+    """Delete a job's Reservation, which has served."""
+    ABANDON = enum.auto()
+    """Delete one that has led nowhere."""
+    RENEW = enum.auto()
+    """Follow a change of a reservation's expiry."""
+    EXPIRE = enum.auto()
+
+
+class Case(Struct, frozen=True):
+    """All that is known by one id."""
+
+    job: Job | None = None
+    booking: Booking | None = None
+    grant: Grant | None = None
+    request: Request | None = None
+    pods: Sequence[PodRecord] = ()
+    is_allowed: bool = True
+    """Its queue takes it, and is within quota."""
+    is_intact: bool = True
+    """Its reserved room is there."""
+
+
+class Next(Struct, frozen=True):
+    step: Step | None = None
+    look_again: float = math.inf
+    """When the answer changes by itself, in seconds since 1970."""
+
+
+def of(case: Case, now: float) -> Next:
+    if case.booking and case.booking.is_deleted:
+        return Next(Step.WITHDRAW if case.grant else None)
+    if case.grant:
+        is_good = _is_wanted(case, case.grant) and now < case.grant.decided + _GRANT_SECONDS
+        return Next(Step.HOLD if is_good else Step.WITHDRAW)
+    if case.booking:
+        return _of_hold(case, case.booking, now) if case.booking.job else _of_reservation(case.booking, now)
+    return Next(None, case.job.not_before if case.job and case.job.not_before > now else math.inf)
+
+
+def back_off_seconds(start_timeout_seconds: int, timeouts: int) -> int:
+    """After a job's first timeout, a fifth of that timeout, and from then on twice as long each time."""
+    first = math.ceil(start_timeout_seconds / 5)
+    return min(first << min(timeouts - 1, 20), _LONGEST_BACK_OFF_SECONDS)
+
+
+def _is_wanted(case: Case, grant: Grant) -> bool:
+    job, request = case.job, case.request
+    if request is None or (request.queue, request.parts) != (grant.request.queue, grant.request.parts):
+        return False
+    is_move = case.booking and case.booking.keep
+    return bool(job is None or is_move or (job.is_suspended and not (job.is_deleted or job.is_paused)))
+
+
+def _of_reservation(booking: Booking, now: float) -> Next:
+    status, expires = booking.status, booking.expires
+    if status.phase == stored.EXPIRED:
+        return Next()
+    # Schedulers go by the status, so once that has passed the room may be gone.
+    published = status.expires_at.timestamp() if status.expires_at else math.inf
+    if now >= min(expires, published):
+        return Next(Step.EXPIRE)
+    if status.phase == stored.HELD and published != math.floor(expires):
+        return Next(Step.RENEW)
+    return Next(None, min(expires, published))
+
+
+def _of_hold(case: Case, hold: Booking, now: float) -> Next:
+    job, request = case.job, case.request
+    if job is None or request is None or job.is_deleted or hold.keep is None:
+        return Next(Step.FINISH)
+    if not job.is_suspended:
+        if crews.arrived(case.pods, hold.created) >= min(hold.status.pods or 0, request.size):
+            return Next(Step.FINISH)
+        return Next(Step.REQUEUE) if now >= hold.expires else Next(None, hold.expires)
+    if job.released_for == hold.uid or job.is_paused or request.problem or not _describes(hold, request):
+        return Next(Step.FINISH)
+    is_sound = case.is_allowed and case.is_intact and now < hold.expires
+    return Next(Step.RELEASE if is_sound else Step.ABANDON)
+
+
+def _describes(hold: Booking, request: Request) -> bool:
+    """A suspended job can be edited at any time."""
+    held = (hold.queue, hold.status.templates, tuple(each.count for each in hold.pod_sets))
+    parts = request.parts
+    return held == (
+        request.queue,
+        tuple(each.template for each in parts),
+        tuple(each.count for each in parts),
+    )

@@ -1,0 +1,107 @@
+"""All that the controller knows of a cluster. The commands build the same from one list."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from fractions import Fraction
+
+from msgspec.structs import replace
+
+from numafit.eligibility import NodeFacts
+from numafit_queues import precedence, shares
+from numafit_queues.defaults import LimitRange, PriorityClass, RuntimeClass
+from numafit_queues.ground import Ground
+from numafit_queues.ledger import Ledger, Phase
+from numafit_queues.patience import Patience
+from numafit_queues.precedence import Guests, Precedence
+from numafit_queues.requests import Request
+from numafit_queues.settings import Rules
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.gangs.group import Group
+from numafit_scheduler.gangs.planner import Plan
+from numafit_scheduler.gangs.survey import Survey
+from numafit_scheduler.objects import PodRecord
+
+
+class World:
+    """`on_change()` is called for anything that may bear on a decision."""
+
+    def __init__(self, rules: Rules, on_change: Callable[[], None] = lambda: None) -> None:
+        self.rules, self._on_change = rules, on_change
+        self.cache = Cache(time.monotonic, self._node_changed, lambda: False)
+        self.ground = Ground(self.cache, rules)
+        self.ledger = Ledger(self.cache, rules.config, on_change)
+        self.precedence = Precedence(self.ledger, self.ground, rules.scheduler_name)
+        self.patience = Patience(self.ledger, self.ground)
+        self.capacity: Counter[str] = Counter()
+
+    def on_node(self, old: NodeFacts | None, new: NodeFacts | None) -> None:
+        self.cache.on_node(old, new)
+        self.capacity.subtract(old.allocatable if old else {})
+        self.capacity.update(new.allocatable if new else {})
+        if either := new or old:
+            self._node_changed(either.name)
+        if old and not (new and new.taints == old.taints):
+            charged = (pair for each in self.ledger.charged.values() for pair in each.items())
+            self.ledger.touch([id_ for id_, entry in charged if entry.phase is Phase.STOPPING])
+
+    def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
+        self.cache.on_pod(old, new)
+        self.ledger.crews.on_pod(old, new)
+        if any(pod and (pod.wish or pod.terminating) for pod in (old, new)):
+            self._on_change()
+
+    def on_priority_class(self, old: PriorityClass | None, new: PriorityClass | None) -> None:
+        classes = self.ledger.defaults.priority_classes
+        classes.pop(old.metadata.name if old else "", None)
+        classes.update({new.metadata.name: new} if new else {})
+        self.ledger.outdate(self.ledger.entries)
+
+    def on_runtime_class(self, old: RuntimeClass | None, new: RuntimeClass | None) -> None:
+        classes = self.ledger.defaults.runtime_classes
+        classes.pop(old.metadata.name if old else "", None)
+        classes.update({new.metadata.name: new} if new else {})
+        self.ledger.outdate(self.ledger.entries)
+
+    def on_limit_range(self, old: LimitRange | None, new: LimitRange | None) -> None:
+        if either := new or old:
+            namespace, everywhere = either.metadata.namespace, self.ledger.defaults.limit_ranges
+            ranges = everywhere.pop(namespace, {})
+            ranges.pop(either.metadata.name, None)
+            if ranges := ranges | ({new.metadata.name: new} if new else {}):
+                everywhere[namespace] = ranges
+            entries = self.ledger.entries.items()
+            self.ledger.outdate(id_ for id_, each in entries if each.request.namespace == namespace)
+
+    def on_pod_group(self, old: Group | None, new: Group | None) -> None:
+        if either := new or old:
+            groups = self.ledger.defaults.pod_groups
+            groups.pop(either.key, None)
+            groups.update({new.key: new} if new else {})
+            entries = self.ledger.entries.items()
+            self.ledger.outdate(id_ for id_, each in entries if each.request.group.key == either.key)
+
+    def contested(self) -> dict[str, int]:
+        return shares.contested(self.ledger.queues.values(), self.capacity)
+
+    def share(self, queue: str, capacity: dict[str, int]) -> Fraction:
+        return shares.share(self.ledger.occupied(queue), capacity)
+
+    def view(self, request: Request, guests: Guests | None = None) -> Survey:
+        """The cluster as this request may use it. `guests` stand in for those that have precedence."""
+        closed = self.precedence.closed_to(request.priority)
+        if not self.patience.keeps(request):
+            closed |= self.patience.kept()
+        view = precedence.with_guests(
+            self.ground.view(), self.precedence.guests if guests is None else guests
+        )
+        return replace(view, names=self.cache.facts.keys() - closed) if closed else view
+
+    def place(self, request: Request, guests: Guests | None = None) -> Plan | None:
+        if self.ground.is_short(request):
+            return None
+        return self.ground.place(request, self.view(request, guests), self.patience.keeps(request))
+
+    def _node_changed(self, name: str) -> None:
+        self.ground.node_changed(name)
+        self._on_change()
