@@ -89,7 +89,8 @@ def applied(spec: TemplateSpec, namespace: str, defaults: Defaults) -> PodSpec:
     if defaults.tolerates_extended_resources:
         more = (Toleration(name, "Exists", effect="NoSchedule") for name in _extended_resources(spec))
         spec = replace(spec, tolerations=(*(spec.tolerations or ()), *more) or None)
-    return spec
+    # Structs of different types are never equal, and a hold's status is read back as this one.
+    return PodSpec(**{name: getattr(spec, name) for name in PodSpec.__struct_fields__})
 
 
 def _priority(name: str | None, classes: Mapping[str, PriorityClass]) -> int:
