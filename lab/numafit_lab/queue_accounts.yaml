@@ -379,6 +379,9 @@ spec:
   - expression: '!variables.goes_on || variables.queue == variables.was.metadata.?labels[?''numafit.io/queue'']'
     message: 'the label numafit.io/queue cannot be added, changed or removed while a job runs; first suspend it
       with spec.suspend: true'
+  - expression: '!variables.goes_on || variables.now.metadata.?annotations[?''numafit.io/released-for''].orValue('''')
+      in ['''', variables.was.metadata.?annotations[?''numafit.io/released-for''].orValue('''')]'
+    message: only the queue controller sets the annotation numafit.io/released-for; leave it as it is
   - expression: '!variables.goes_on || ( variables.now.spec.parallelism <= variables.was.spec.parallelism && variables.now.spec.?completions.orValue(2147483647)
       <= variables.was.spec.?completions.orValue(2147483647))'
     message: 'the parallelism and completions of a queue''s job cannot rise while it runs; first suspend it with

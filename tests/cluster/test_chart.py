@@ -123,10 +123,14 @@ def test_from_install_to_a_paired_pod_and_back_beside_anothers_crd(cluster):
     api.patch(f"{NODES}/n1", {"metadata": {"labels": {"numafit.io/group": "cpu"}}})
     crd, metadata, files_before = api.get(CRD), node.api_object()["metadata"], files(node)
 
-    install(cluster, {"agent": {"config": CONFIG, "groups": {"cpu": {"config": {"pools": []}}}}})
+    agent = {"config": CONFIG, "groups": {"cpu": {"config": {"pools": []}}}}
+    # The cluster lacks these kinds, which must not keep the controller from its work.
+    kinds = yaml.safe_load((chart.ROOT / "examples/queue-kinds.yaml").read_text())
+    install(cluster, {"agent": agent, "queues": {"enabled": True, "config": kinds}})
 
     wait_for(lambda: groups(cluster), "an agent on each node", until={"n0": "", "n1": "cpu"}.__eq__)
     (scheduler,) = wait_for(lambda: running(cluster, "scheduler"), "the scheduler's pod").values()
+    (controller,) = wait_for(lambda: running(cluster, "queues"), "the queue controller's pod").values()
     agents = running(cluster, "agent")
     with ExitStack() as stack:
 
@@ -143,6 +147,7 @@ def test_from_install_to_a_paired_pod_and_back_beside_anothers_crd(cluster):
         programs = [
             start(agents["n0"], "agent"),
             *(start(scheduler, c) for c in ("extender", "kube-scheduler")),
+            start(controller, "controller"),
         ]
 
         trainer = cluster.run_pod(yaml.safe_load((chart.ROOT / "examples/pod.yaml").read_text()))
@@ -155,7 +160,7 @@ def test_from_install_to_a_paired_pod_and_back_beside_anothers_crd(cluster):
         wait_for(lambda: "nvidia.com/gpu.product" in node.api_object()["metadata"]["labels"], "the labels")
         checks.wait_until_true(node)
         assert {path.parent.name for path in files(node) - files_before} >= {"cdi", "dp", "numafit"}
-        assert api.list(LEASES)
+        wait_for(lambda: len(api.list(LEASES)) == 2, "the scheduler's and the queue controller's Leases")
         assert not [each.name for each in (exporter, *programs) if "forbidden" in each.log.read_text()]
 
         with ThreadPoolExecutor() as pool:

@@ -44,6 +44,31 @@ exit 7
 """
 
 
+QUEUED = """
+set -e
+kubectl apply -f - > /dev/null <<END
+apiVersion: numafit.io/v1alpha1
+kind: Queue
+metadata: {name: team}
+spec: {quota: {nvidia.com/gpu: 2}}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train, labels: {numafit.io/queue: team}}
+spec:
+  suspend: true
+  parallelism: 2
+  template:
+    spec:
+      schedulerName: numafit
+      restartPolicy: Never
+      containers: [{name: app, image: any, resources: {limits: {nvidia.com/gpu: 1}}}]
+END
+kubectl wait job/train --for=jsonpath={.status.ready}=2 --timeout=60s > /dev/null
+kubectl wait queue/team --for=jsonpath={.status.running}=1 --timeout=60s --output=json
+"""
+
+
 def run(command, **keywords):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, **keywords)
 
@@ -94,6 +119,12 @@ def test_run_keeps_its_contract(untouched_host, tmp_path):
             "restricted",
             "pod",
         )
+
+
+def test_with_queues_a_suspended_job_comes_to_run(untouched_host):
+    result = run([*LAB, "run", "--queues", "--", "sh", "-c", QUEUED], env=untouched_host)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["status"]["used"]["nvidia.com/gpu"] == "2"
 
 
 def test_nothing_is_left_after_kill_9(untouched_host):

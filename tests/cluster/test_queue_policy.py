@@ -167,6 +167,18 @@ def test_a_running_job_cannot_grow(owner, kind, released):
         assert owner.patch(released, {"spec": {"parallelism": 1}})["spec"]["parallelism"] == 1
 
 
+def test_a_running_job_cannot_claim_a_reservations_quota(owner, controller, released):
+    def mark(text):
+        return {"metadata": {"annotations": {"numafit.io/released-for": text}}}
+
+    controller.patch(released, mark("hold"))
+    assert "only the queue controller sets" in denial(owner.patch, released, mark("hold/reservation"))
+    owner.patch(released, {"metadata": {"annotations": {"note": "x"}}})
+    # As `kubectl replace` does.
+    owner.patch(released, mark(None))
+    assert "only the queue controller sets" in denial(owner.patch, released, mark("hold/reservation"))
+
+
 def test_an_owner_may_edit_suspend_and_delete_a_running_job(owner, kind, released):
     metadata = {"labels": {"app": "b"}, "annotations": {"note": "x"}, "finalizers": ["example.com/x"]}
     owner.patch(released, {"metadata": metadata, "spec": {"activeDeadlineSeconds": 60}})

@@ -119,6 +119,7 @@ spec:
                   properties:
                     uid: {type: string}
                     since: {type: string, format: date-time}
+                    pressing: {description: 'Its patience is over, and quota is kept for it.', type: boolean}
                     nodes:
                       description: Those that are kept for it.
                       type: array

@@ -51,6 +51,11 @@
       message: >-
         the label numafit.io/queue cannot be added, changed or removed while a job runs;
         first suspend it with {{ $flag }}
+    # It can say that the job's quota comes from a Reservation's. Without it, the job counts in full.
+    - expression: >-
+        !variables.goes_on || variables.now.metadata.?annotations[?'numafit.io/released-for'].orValue('') in
+        ['', variables.was.metadata.?annotations[?'numafit.io/released-for'].orValue('')]
+      message: only the queue controller sets the annotation numafit.io/released-for; leave it as it is
     - expression: >-
         !variables.goes_on || (
         {{- include "numafit.celNoGrowth" . | nindent 8 }})
