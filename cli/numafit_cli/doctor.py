@@ -85,6 +85,10 @@ def command(
                 ignore=ignored,
             )
             subject, findings = asyncio.run(visit.run(kubeconfig, request, lambda at: _waiting(at, wait)))
+            if not (request.node or request.pod):
+                from numafit_queues.explain import doctor as queues
+
+                findings += asyncio.run(queues.run(kubeconfig))
     result = report.of(subject, findings, ignored)
     if output_format is output.Format.JSON:
         output.print_json(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import sys
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from numafit.errors import InputError
-from numafit_cli import explain_gangs, output
+from numafit_cli import explain_gangs, explain_jobs, output
 from numafit_cli.files import read as read_file
-from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, zones_named
+from numafit_cli.nodes import KubeconfigOption, counted, print_lines, safe_messages, tell, zones_named
 from numafit_cli.scheduler import DEFAULT_LEVELS, LevelsOption
 from numafit_scheduler.settings import Settings, Strategy, parse_levels
 
@@ -29,6 +29,8 @@ _DEFAULT = Settings()
 _GROUPS_SHOWN = 4
 _POD_GROUPS = ("podgroup", "podgroups", "pg", "pgs")
 _GANGS = ("gang", "gangs")
+_PODS = ("", "pod", "pods", "po")
+_KIND = re.compile(r"[a-z][-a-z0-9.]*")
 _HEADINGS = {"fits": "Fits", "not-now": "Not now", "unsure": "Unsure", "never": "Never"}
 _VERDICTS = {
     "not-now": "does not fit now, but can later",
@@ -49,7 +51,7 @@ _FATES = {
 def command(
     pod: Annotated[
         str | None,
-        typer.Argument(metavar="[POD]", help="A pod of the cluster, or podgroup/NAME or gang/NAME."),
+        typer.Argument(metavar="[POD]", help="A pod, or podgroup/, gang/, job/ or reservation/ and a name."),
     ] = None,
     files: Annotated[
         list[str] | None,
@@ -65,26 +67,19 @@ def command(
     output_format: output.FormatOption = output.Format.TEXT,
     levels: LevelsOption = DEFAULT_LEVELS,
 ) -> None:
-    """Say where a pod or gang fits, or why not and what would help. Exits with 1 unless it fits or runs."""
+    """Say where a pod, gang or job fits, or why not and what helps. Exits with 1 unless it fits or runs."""
     import asyncio
 
-    from numafit_scheduler.explain import inquiry
+    from numafit_queues.explain import inquiry as queued
 
     with safe_messages():
         if (pod is None) == (not files):
             raise InputError("give either a pod's name or -f FILE")
         settings = Settings(scheduler_name, strategy, levels=parse_levels(levels))
-        prefix, _, name = (pod or "").rpartition("/")
-        # kubectl prints podgroup.scheduling.x-k8s.io/NAME.
-        kind = prefix.lower().removesuffix(".scheduling.x-k8s.io")
         if pod is None:
-            asked = inquiry.of_files(kubeconfig, namespace, [_read(each) for each in files or ()], settings)
-        elif name and kind in _POD_GROUPS:
-            asked = inquiry.of_pod_group(kubeconfig, namespace, name, settings)
-        elif name and kind in _GANGS:
-            asked = inquiry.of_gang(kubeconfig, namespace, name, settings)
+            asked = queued.of_files(kubeconfig, namespace, [_read(each) for each in files or ()], settings)
         else:
-            asked = inquiry.of_pod(kubeconfig, namespace, _pod_name(pod), settings)
+            asked = _of_argument(kubeconfig, namespace, pod, settings)
         reports = asyncio.run(asked)
     ok = all(each.ok for each in reports)
     if output_format is output.Format.JSON:
@@ -95,27 +90,52 @@ def command(
             is_last = not any(later.gang is each.gang for later in reports[position + 1 :])
             print_lines([*([""] if position else []), *lines(each, show_all=show_all, with_gang=is_last)])
         for warning in each.warnings:
-            _tell(f"warning: {each.kind} {each.name}: {warning}")
+            tell(f"warning: {each.kind} {each.name}: {warning}")
     if len({id(each.gang or each) for each in reports}) > 1:
-        _tell("note: each was tried alone; together they may not fit")
+        tell("note: each was tried alone; together they may not fit")
     if unchecked := dict.fromkeys(text for each in reports for text in each.not_checked):
-        _tell(f"note: not checked: {'; '.join(unchecked)}")
+        tell(f"note: not checked: {'; '.join(unchecked)}")
     raise typer.Exit(0 if ok else 1)
 
 
-def _tell(message: str) -> None:
-    sys.stdout.flush()
-    typer.echo(output.printable(message), err=True)
+async def _of_argument(
+    kubeconfig: Path | None, namespace: str | None, argument: str, settings: Settings
+) -> list[Report]:
+    from numafit_queues.explain import inquiry as queued
+    from numafit_scheduler.explain import inquiry
+
+    prefix, _, name = argument.rpartition("/")
+    # kubectl prints podgroup.scheduling.x-k8s.io/NAME.
+    kind = prefix.lower().removesuffix(".scheduling.x-k8s.io")
+    if name and kind in _POD_GROUPS:
+        return await inquiry.of_pod_group(kubeconfig, namespace, name, settings)
+    if name and kind in _GANGS:
+        return await inquiry.of_gang(kubeconfig, namespace, name, settings)
+    if kind in _PODS or not (_KIND.fullmatch(kind) and name.strip(".")) or _is_file(argument):
+        of_pod = inquiry.of_pod if prefix else queued.of_name
+        return await of_pod(kubeconfig, namespace, _pod_name(argument), settings)
+    try:
+        return await queued.of_object(kubeconfig, namespace, prefix.lower(), name, settings)
+    except queued.UnknownKindError as error:
+        raise _misnamed(argument, error.forms) from None
+
+
+def _misnamed(argument: str, jobs: str = "job/NAME") -> InputError:
+    return InputError(
+        f"{argument!r} is not a pod's name, podgroup/NAME, gang/NAME, {jobs} or reservation/NAME; for a "
+        "file use -f FILE, and for another workload `kubectl get KIND/NAME -o yaml | numafit explain -f -`"
+    )
+
+
+def _is_file(argument: str) -> bool:
+    return argument.endswith((".yaml", ".yml", ".json")) and Path(argument).is_file()
 
 
 def _pod_name(argument: str) -> str:
     kind, _, name = argument.rpartition("/")
-    if kind not in ("", "pod", "pods", "po") or not name.strip("."):
-        raise InputError(
-            f"{argument!r} is not a pod's name, podgroup/NAME or gang/NAME; for a file use -f FILE, "
-            "and for a workload `kubectl get KIND/NAME -o yaml | numafit explain -f -`"
-        )
-    if name.endswith((".yaml", ".yml", ".json")) and Path(argument).is_file():
+    if kind not in _PODS or not name.strip("."):
+        raise _misnamed(argument)
+    if _is_file(argument):
         raise InputError(f"{argument} is a file; use -f {argument}, or pod/{argument} for a pod of that name")
     return name
 
@@ -129,11 +149,17 @@ def _read(name: str) -> Manifest:
         raise InputError(f"{name}: cannot be read: {error.strerror}") from error
     manifest = manifests.parse(data, "stdin" if name == "-" else name)
     for note in manifest.notes:
-        _tell(f"note: {note}")
+        tell(f"note: {note}")
     return manifest
 
 
 def lines(report: Report, *, show_all: bool = False, with_gang: bool = True) -> Iterator[str]:
+    from numafit_queues.explain.report import Report as JobReport
+
+    if isinstance(report, JobReport) and report.job:
+        yield from explain_jobs.lines(_title(report), report.job, show_all=show_all)
+        yield from _of_template(report, show_all=show_all)
+        return
     gang = report.gang
     if gang is None or report.kind != gang.kind:
         yield from _headlines(report)
@@ -145,8 +171,25 @@ def lines(report: Report, *, show_all: bool = False, with_gang: bool = True) -> 
         yield from explain_gangs.lines(gang, show_all=show_all)
 
 
+def _title(report: Report) -> str:
+    return f"{report.kind} {report.namespace + '/' if report.namespace else ''}{report.name}"
+
+
+def _of_template(report: Report, *, show_all: bool) -> Iterator[str]:
+    """For a job that has no room."""
+    if (replicas := report.replicas) is None:
+        return
+    yield ""
+    if _alone(report) != "fits":
+        yield f"By itself, one of its pods {_verdict(report)}."
+    else:
+        yield f"Taken one by one, {replicas.fit:,} of {counted(replicas.wanted, 'like pod')} fit now."
+    if show_all or _alone(report) != "fits":
+        yield from _nodes(report, show_all=show_all)
+
+
 def _headlines(report: Report) -> Iterator[str]:
-    title = f"{report.kind} {report.namespace + '/' if report.namespace else ''}{report.name}"
+    title = _title(report)
     if report.binding:
         yield from _bound(title, report.binding)
         if report.verdict:
@@ -163,6 +206,8 @@ def _headlines(report: Report) -> Iterator[str]:
         yield f"One replica {_verdict(report)}."
     else:
         yield f"{title} {_verdict(report)}."
+    if report.seat:
+        yield f"The reservation {report.seat.reservation} holds a place for it on {report.seat.node}."
 
 
 def _nodes(report: Report, *, show_all: bool) -> Iterator[str]:
@@ -233,6 +278,7 @@ def _rest(groups: Sequence[Group]) -> str:
     tally: Counter[str] = Counter()
     for group in groups:
         cause = f"for {group.resource}" if group.resource else "for other reasons"
+        cause = "for reserved room" if group.reason == "Reserved" else cause
         tally[cause if group.problem else "with other CPUs or devices"] += len(group.nodes)
     causes = ", ".join(f"{number:,} {cause}" for cause, number in tally.most_common())
     guessed = sum(len(group.nodes) for group in groups if group.approximate)

@@ -18,6 +18,7 @@ from numafit_cli import (
     lab,
     nodes,
     queue_controller,
+    queues,
     replay,
     scheduler,
     simulate,
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command("explain")(explain.command)
 app.command("nodes")(nodes.command)
+app.command("queues")(queues.command)
 app.command("doctor")(doctor.command)
 app.command("inspect")(inspect.command)
 app.command("replay")(replay.command)

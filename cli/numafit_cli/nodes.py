@@ -7,7 +7,7 @@ import io
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,22 +35,32 @@ def command(
     """Show how much of each NUMA zone's CPUs, memory and devices is in use."""
     import asyncio
 
-    from numafit_scheduler.explain import checking, load, usage, view
+    from numafit_scheduler.explain import checking, load, reserved, usage, view
 
     with safe_messages():
-        cache = asyncio.run(load.cluster(kubeconfig))
+        look = asyncio.run(load.whole(kubeconfig))
+        cache = look.cache
         wanted = list(dict.fromkeys(name.removeprefix("node/") for name in names or ()))
         for name in wanted:
             if name not in cache.facts:
                 meant = checking.near(name, cache.facts)
                 raise InputError(f"there is no node {name}" + (f"; did you mean {meant}?" if meant else ""))
-    found = [usage.of(node) for node in [view.node(cache, name) for name in wanted] or view.nodes(cache)]
+    shown = [view.node(cache, name) for name in wanted] or view.nodes(cache)
+    found = [usage.of(node, reserved.vacancies(cache, node.name)) for node in shown]
     if output_format is output.Format.JSON:
         output.print_json({"nodes": found})
     elif not found:
         typer.echo("The cluster has no nodes.", err=True)
     else:
         print_lines([*(line for node in found for line in (*lines(node), "")), _LEGEND])
+    if not look.sees_reservations:
+        tell(f"note: not shown: {reserved.NOT_CHECKED}")
+
+
+def tell(message: str) -> None:
+    """On stderr, after the results so far."""
+    sys.stdout.flush()
+    typer.echo(output.printable(message), err=True)
 
 
 @contextlib.contextmanager
@@ -80,6 +90,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def amounts(quantities: Mapping[str, str]) -> str:
+    return ", ".join(f"{resource} {amount}" for resource, amount in quantities.items())
+
+
 def zones_named(numa: Iterable[int]) -> str:
     ids = list(map(str, numa))
     return f"zone{'s' if len(ids) > 1 else ''} {','.join(ids)}" if ids else "no zone"
@@ -89,6 +103,9 @@ def lines(node: NodeUse) -> Iterator[str]:
     facts = [f"{node.policy}, {node.scope} scope"] if node.has_topology else []
     facts += [counted(node.pods, "pod"), *(["cordoned"] if node.cordoned else [])]
     yield f"{node.name}  {'; '.join(facts)}"
+    for each in node.reserved:
+        needs = f" ({amounts(each.requests)})" if each.requests else ""
+        yield f"  reserved: {counted(each.pods, 'pod')} of {each.reservation}{needs}"
     if not node.has_topology:
         yield "  no NodeResourceTopology; is the numafit agent running there?"
         return

@@ -121,6 +121,11 @@ FIXES: Mapping[str, str] = {
         "If it has another name, give --scheduler-name."
     ),
     "scheduler-version": "Set the kube-scheduler image's tag to the cluster's version.",
+    "queue-controller": (
+        "Run `kubectl apply -f crds/` in numafit's source, and install the chart with `queues.enabled=true`. "
+        "If that is done, read the log of the queue controller."
+    ),
+    "queue-missing": "Create the Queue, or mend the jobs' label numafit.io/queue. See `numafit queues`.",
     "pod-scheduler": "Set `schedulerName` to numafit's scheduler in the pod's template.",
     "pod-refused": (
         "Run `numafit explain POD -n NAMESPACE` for the cause, and delete the pod. Have numafit schedule "

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from numafit_scheduler.explain import cautions, reserved
 from numafit_scheduler.explain.look import Look
 from numafit_scheduler.gangs import roster as rosters
 from numafit_scheduler.gangs import shortfall, survey
@@ -123,6 +124,10 @@ def judge(look: Look, key: Key, pods: Sequence[PodRecord], settings: Settings) -
     gang = replace(gang, ahead=tuple(_ahead(look, roster, settings)))
     if look.pod_groups.refusal:
         gang = replace(gang, notes=("PodGroups that you may not list can be ahead of it too",))
+    sorts = {(pod.traits, pod.demand) for pod in roster.waiting}
+    if names := {f"{k.namespace}/{k.name}" for sort in sorts for k in look.cache.keeps.open_to(*sort)}:
+        note = f"its pods may take the room that is reserved by {cautions.listed(sorted(names))}"
+        gang = replace(gang, notes=(*gang.notes, note))
     view = survey.of(look.cache)
     if plan := _plan(roster, view, settings):
         queues = {slot.kind: iter(slot.kind.members) for slot in plan}
@@ -139,11 +144,13 @@ def judge(look: Look, key: Key, pods: Sequence[PodRecord], settings: Settings) -
     )
     own = {pod.uid for pod in roster.bound}
     others = (pod for book in look.cache.books.values() for uid, pod in book.pods.items() if uid not in own)
+    with reserved.set_aside(look.cache):
+        fits_when_empty = _plan(roster, view.without(others), settings) is not None
     return replace(
         gang,
         shortfalls=_worded(shortfall.of_room(roster, planner, view)),
         left_out=tuple(pod.name for pod in roster.waiting) if roster.is_placed else (),
-        fits_when_empty=_plan(roster, view.without(others), settings) is not None,
+        fits_when_empty=fits_when_empty,
     )
 
 

@@ -1,12 +1,13 @@
 """One run of `numafit explain`: look at the cluster, and report on what was asked about."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from numafit.errors import InputError
-from numafit_scheduler.explain import gangs, load, members, report
+from numafit_scheduler.explain import gangs, load, members, report, reserved
+from numafit_scheduler.explain.look import Look
 from numafit_scheduler.explain.manifests import Manifest
 from numafit_scheduler.explain.report import Report
 from numafit_scheduler.gangs.group import Key, Source
@@ -20,8 +21,8 @@ async def of_pod(
     alone = report.explain(look.cache, subject, settings)
     key = members.key_of(subject, settings)
     if key is None or key not in look.members:
-        return [alone]
-    return [report.as_member(alone, gangs.of_cluster(look, key, settings))]
+        return _owned_up(look, [alone])
+    return _owned_up(look, [report.as_member(alone, gangs.of_cluster(look, key, settings))])
 
 
 async def of_pod_group(
@@ -33,7 +34,7 @@ async def of_pod_group(
     if group and not (key in look.pod_groups.groups or key in look.members):
         where = f" in the namespace {namespace}" if look.pod_groups.has_crd else ""
         raise InputError(f"{group.problem}{where}")
-    return [report.of_gang(gangs.of_cluster(look, key, settings))]
+    return _owned_up(look, [report.of_gang(gangs.of_cluster(look, key, settings))])
 
 
 async def of_gang(
@@ -48,7 +49,7 @@ async def of_gang(
             f"for a PodGroup, use podgroup/{name}"
         )
     latest = max(keys, key=lambda key: max(pod.created for pod in look.members[key]))
-    return [report.of_gang(gangs.of_cluster(look, latest, settings))]
+    return _owned_up(look, [report.of_gang(gangs.of_cluster(look, latest, settings))])
 
 
 async def of_files(
@@ -58,20 +59,24 @@ async def of_files(
     subjects = [replace(s, namespace=s.namespace or given) for each in manifests for s in each.subjects]
     described = [group for each in manifests for group in each.groups]
     keys = [*filter(None, (members.key_of(each, settings) for each in subjects)), *(g.key for g in described)]
-    if not keys:
-        cache = await load.cluster(kubeconfig)
-        return [report.explain(cache, each, settings) for each in subjects]
     default, look = await load.with_groups(kubeconfig, namespace, frozenset(key.namespace for key in keys))
     housed = [replace(each, namespace=each.namespace or default) for each in subjects]
     described = [replace(g, key=replace(g.key, namespace=g.key.namespace or default)) for g in described]
     # First, since a pod that the extender would turn down is an error.
-    reports = [report.explain(look.cache, each, settings) for each in subjects]
+    reports = [report.explain(look.cache, each, settings, default) for each in subjects]
     judged = members.judge(look, housed, described, settings)
     joined = [members.key_of(each, settings) for each in housed]
-    return [
+    found = [
         *(
             report.as_member(each, judged[key]) if key else each
             for each, key in zip(reports, joined, strict=True)
         ),
         *(report.of_gang(gang) for key, gang in judged.items() if key not in joined),
     ]
+    return _owned_up(look, found)
+
+
+def _owned_up(look: Look, reports: Iterable[Report]) -> list[Report]:
+    """A report that names nothing as unchecked has tried no placement."""
+    more = () if look.sees_reservations else (reserved.NOT_CHECKED,)
+    return [replace(each, not_checked=each.not_checked and each.not_checked + more) for each in reports]

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from urllib.parse import quote
 
-from msgspec import field
+from msgspec import Raw, field
 from msgspec.structs import replace
 
 from numafit.errors import InputError
@@ -19,14 +19,17 @@ from numafit_scheduler.explain.look import Look, pod_groups
 from numafit_scheduler.explain.subject import GatedSpec, Status, Subject
 from numafit_scheduler.gangs.group import Key, membership
 from numafit_scheduler.objects import PodRecord
+from numafit_scheduler.reservations import stored
+from numafit_scheduler.reservations.watch import Watch
 from numafit_scheduler.sources import Sources
 from numafit_scheduler.traits import Owner
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_HINTS = {
-    401: "the API server does not accept your credentials",
-    403: "you need to list pods in all namespaces, nodes and noderesourcetopologies, and to get the pod",
-}
+_FORBIDDEN = "you need to list pods in all namespaces, nodes and noderesourcetopologies, and to get the pod"
+
+
+class NoSuchPodError(InputError):
+    pass
 
 
 class _Metadata(Metadata, frozen=True, rename="camel"):
@@ -41,8 +44,12 @@ class _Pod(Object, frozen=True):
 
 
 async def cluster(kubeconfig: Path | None) -> Cache:
-    async with _connected(kubeconfig) as api:
-        return (await _listed(api)).cache
+    return (await whole(kubeconfig)).cache
+
+
+async def whole(kubeconfig: Path | None) -> Look:
+    async with connected(kubeconfig) as api:
+        return await _listed(api)
 
 
 async def pod_and_cluster(kubeconfig: Path | None, namespace: str | None, name: str) -> tuple[Subject, Cache]:
@@ -51,7 +58,7 @@ async def pod_and_cluster(kubeconfig: Path | None, namespace: str | None, name: 
 
 
 async def pod_and_look(kubeconfig: Path | None, namespace: str | None, name: str) -> tuple[Subject, Look]:
-    async with _connected(kubeconfig) as api:
+    async with connected(kubeconfig) as api:
         # So that a kubeconfig that cannot be loaded is reported as that.
         await api.authorization()
         namespace = namespace or default_namespace(kubeconfig)
@@ -66,20 +73,22 @@ async def with_groups(
     kubeconfig: Path | None, namespace: str | None, namespaces: frozenset[str]
 ) -> tuple[str, Look]:
     """For groups in these namespaces, of which the empty one stands for the default. That is returned."""
-    async with _connected(kubeconfig) as api:
+    async with connected(kubeconfig) as api:
         await api.authorization()
         namespace = namespace or default_namespace(kubeconfig)
         return namespace, await _listed(api, frozenset(each or namespace for each in namespaces))
 
 
 @contextlib.asynccontextmanager
-async def _connected(kubeconfig: Path | None) -> AsyncIterator[Client]:
+async def connected(kubeconfig: Path | None, forbidden: str = _FORBIDDEN) -> AsyncIterator[Client]:
+    """`forbidden` names the rights that are needed."""
+    hints = {401: "the API server does not accept your credentials", 403: forbidden}
     try:
         async with Client(kubeconfig, user_agent="numafit-cli") as api:
             yield api
     except ApiError as error:
-        if error.status in _HINTS:
-            raise ApiError(f"{error}; {_HINTS[error.status]}", error.status) from error
+        if error.status in hints:
+            raise ApiError(f"{error}; {hints[error.status]}", error.status) from error
         raise
 
 
@@ -87,14 +96,26 @@ async def _listed(api: Client, namespaces: frozenset[str] = frozenset()) -> Look
     """PodGroups are read only if there are `namespaces` with a group to explain."""
     cache = Cache(time.monotonic)
     sources = Sources(api, cache)
+    sees_reservations = await Watch(api, cache).list_once() or not await has_queues(api)
     await sources.list_once()
     if not namespaces:
-        return Look(cache)
+        return Look(cache, sees_reservations=sees_reservations)
     members: dict[Key, list[PodRecord]] = {}
     for pod in sources.pods.objects.values():
         if pod.member:
             members.setdefault(pod.member.key, []).append(pod)
-    return Look(cache, members, await pod_groups(api, namespaces))
+    return Look(cache, members, await pod_groups(api, namespaces), sees_reservations)
+
+
+async def has_queues(api: Client) -> bool:
+    """The Queue and Reservation types. A list is forbidden to those who lack the right, even without them."""
+    try:
+        await api.get(f"/apis/{stored.API_VERSION}", Raw)
+    except ApiError as error:
+        if error.status not in (403, 404):
+            raise
+        return error.status == 403
+    return True
 
 
 async def _pod(api: Client, namespace: str, name: str) -> Subject:
@@ -102,7 +123,7 @@ async def _pod(api: Client, namespace: str, name: str) -> Subject:
         pod = await api.get(f"/api/v1/namespaces/{quote(namespace, '')}/pods/{quote(name, '')}", _Pod)
     except ApiError as error:
         if error.status == 404:
-            raise InputError(f"there is no pod {name} in the namespace {namespace}") from error
+            raise NoSuchPodError(f"there is no pod {name} in the namespace {namespace}") from error
         raise
     metadata, spec = pod.metadata, pod.spec
     owner = next((each for each in metadata.owner_references or () if each.controller), None)

@@ -34,6 +34,8 @@ class Look(Struct, frozen=True):
     members: Mapping[Key, Sequence[PodRecord]] = {}
     """Whatever their scheduler."""
     pod_groups: PodGroups = field(default_factory=PodGroups)
+    sees_reservations: bool = True
+    """If false, the cache lacks any that there are."""
 
     def group(self, key: Key, pods: Sequence[PodRecord]) -> Group | None:
         """As the scheduler has it; None if we may not look."""

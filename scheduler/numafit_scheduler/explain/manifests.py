@@ -98,11 +98,13 @@ class Manifest(Struct, frozen=True):
     """What was passed over."""
     groups: tuple[Group, ...] = ()
     """Its PodGroups."""
+    originals: tuple[Mapping[str, Any], ...] = ()
+    """Each of `subjects` as the file has it."""
 
 
 def parse(data: bytes, source: str) -> Manifest:
     """Raises one InputError with a line per fault, also if the file has no pod or workload."""
-    subjects, groups, notes, faults = [], [], [], []
+    subjects, originals, groups, notes, faults = [], [], [], [], []
     for where, item in _objects(documents.read(data, source), source):
         kind = item.get("kind")
         if not (kind and isinstance(kind, str)):
@@ -121,6 +123,7 @@ def parse(data: bytes, source: str) -> Manifest:
             checker = checking.Checker(where, _UNREAD)
             if found := checker.convert(item, _KINDS[kind]):
                 subjects.append(_subject(kind, found))
+                originals.append(item)
             notes += checker.notes
             faults += checker.faults
     if len(faults) > _MOST_FAULTS:
@@ -129,7 +132,7 @@ def parse(data: bytes, source: str) -> Manifest:
         faults = [f"{source}: holds none of {', '.join(_KINDS)}, PodGroup", *notes]
     if faults:
         raise InputError("\n".join(faults))
-    return Manifest(tuple(subjects), tuple(notes), tuple(groups))
+    return Manifest(tuple(subjects), tuple(notes), tuple(groups), tuple(originals))
 
 
 def _objects(values: list[object], source: str) -> Iterator[tuple[str, dict[Any, Any]]]:

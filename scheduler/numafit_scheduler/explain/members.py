@@ -102,6 +102,11 @@ def _is_of(pod: PodRecord, subject: Subject) -> bool:
     return (owner.name.rpartition("-")[0] if is_indirect else owner.name) == subject.name
 
 
+def labels_of(subject: Subject) -> Mapping[str, str]:
+    """Those of its first pod."""
+    return {**_added_labels(subject, f"{subject.name}-0", 0), **subject.labels}
+
+
 def _pods(subject: Subject) -> Iterator[PodRecord]:
     owner = _owner(subject)
     for index in range(_at_once(subject)):

@@ -1,6 +1,6 @@
 """How many of a workload's pods fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,15 +20,24 @@ class Replicas(Struct, frozen=True):
     """On the nodes with no other pods, and at least `fit`. Neither number goes beyond `wanted`."""
 
 
-def count(nodes: Sequence[NodeView], spec: PodSpec, demand: Demand, wanted: int | None) -> Replicas:
-    """`wanted` is None for a DaemonSet. Replicas are alike, so their order over the nodes does not matter."""
+def count(
+    nodes: Sequence[NodeView],
+    spec: PodSpec,
+    demand: Demand,
+    wanted: int | None,
+    allowed: Callable[[str, int], int] = lambda name, fitting: fitting,
+) -> Replicas:
+    """`wanted` is None for a DaemonSet. Replicas are alike, so their order over the nodes does not matter.
+
+    `allowed(name, fitting)` says how many of those that fit on a node its reservations let in.
+    """
     per_node = wanted or 1
     if wanted is None:
         nodes = [node for node in nodes if not eligibility.excluded(spec, node.facts)]
         wanted = len(nodes)
     fit = when_empty = 0
     for node in nodes:
-        fit += _held(node, spec, demand, min(per_node, wanted - fit))
+        fit += allowed(node.name, _held(node, spec, demand, min(per_node, wanted - fit)))
     for node in nodes:
         if fit < wanted > when_empty:
             empty = view.vacated(answers.settled(node))

@@ -10,10 +10,10 @@ from numafit import eligibility
 from numafit.demand import Demand
 from numafit.errors import InputError
 from numafit.podspec import PodSpec
-from numafit_scheduler import shortlist
+from numafit_scheduler import shortlist, traits
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.explain import advice as advising
-from numafit_scheduler.explain import answers, cautions, gangs, view
+from numafit_scheduler.explain import answers, cautions, gangs, members, view
 from numafit_scheduler.explain import binding as bindings
 from numafit_scheduler.explain import replicas as counting
 from numafit_scheduler.explain.advice import Advice
@@ -21,8 +21,10 @@ from numafit_scheduler.explain.answers import Answer, Outlook
 from numafit_scheduler.explain.binding import Binding, Fate
 from numafit_scheduler.explain.gangs import Gang, State
 from numafit_scheduler.explain.replicas import Replicas
+from numafit_scheduler.explain.reserved import Access, Seat
 from numafit_scheduler.explain.subject import Subject
 from numafit_scheduler.explain.view import NodeView
+from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.settings import Settings, Strategy
 
 
@@ -48,10 +50,12 @@ class Report(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
     gang: Gang | None = None
+    seat: Seat | None = None
+    """The place that a Reservation holds for it."""
 
 
-def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
-    """Raises InputError for an annotation that the extender would turn down."""
+def explain(cache: Cache, subject: Subject, settings: Settings, namespace: str = "default") -> Report:
+    """`namespace` is for a subject with none. Raises InputError for a wish that the extender turns down."""
     spec, status = demands.annotated(subject.spec, subject.annotations), subject.status
     demand = demands.of(spec, status.qos_class if status else None)
     binding = bindings.of(cache, subject, status, demand) if status and spec.node_name else None
@@ -70,14 +74,21 @@ def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
     judge = answers.Judge(cache, spec, demand)
     answered = {node.name: judge.answer(node) for node in nodes}
     fitting = {name for name, answer in answered.items() if answer.verdict is Outlook.FITS}
-    chosen = _chosen(cache, spec, demand, strategy, fitting)
+    is_ours = spec.scheduler_name == settings.scheduler_name and not spec.node_name
+    access = Access(cache, _record(subject, spec, demand, namespace) if is_ours else None)
+    barred = access.refusals(fitting)
+    answered, fitting = answered | barred, fitting - barred.keys()
+    seat = access.seat(fitting)
+    chosen = seat.node if seat else _chosen(cache, spec, demand, strategy, fitting)
     verdict = min((each.verdict for each in answered.values()), key=_RANKS.__getitem__, default=Outlook.NEVER)
     nearest = sorted(nodes, key=lambda node: answers.missing_share(cache, node, demand))
     replicas = None
     if subject.replicas is not None or subject.on_every_node:
-        replicas = counting.count(nodes, spec, demand, subject.replicas)
+        replicas = counting.count(nodes, spec, demand, subject.replicas, access.most)
     stuck = _stuck(nearest, spec, fitting, everywhere=subject.on_every_node)
     can_wait = any(answered[node.name].verdict is Outlook.NOT_NOW for node in stuck)
+    full = sorted((n for n in stuck if n.name not in barred), key=lambda n: access.is_reserved(n.name))
+    advice = advising.advise(full, spec, demand, can_wait=can_wait)
     return Report(
         *head,
         ok=bool(fitting) and not binding and not (replicas and replicas.fit < replicas.wanted),
@@ -86,13 +97,14 @@ def explain(cache: Cache, subject: Subject, settings: Settings) -> Report:
         replicas=replicas,
         chosen=None if subject.on_every_node else chosen,
         groups=_groups(nearest, answered, chosen),
-        advice=tuple(advising.advise(stuck, spec, demand, can_wait=can_wait)),
+        advice=tuple(access.amended(advice, [node.name for node in stuck if node.name in barred])),
         warnings=(
             *cautions.about_scheduling(subject, demand, settings.scheduler_name),
             *warnings,
             *cautions.about_cluster(spec, demand, nodes),
         ),
         not_checked=cautions.NOT_CHECKED + (() if status else cautions.NOT_CHECKED_IN_FILES),
+        seat=seat,
     )
 
 
@@ -103,6 +115,7 @@ def of_gang(gang: Gang) -> Report:
 
 def as_member(alone: Report, gang: Gang) -> Report:
     """`groups`, `replicas` and `advice` stay those of the pod by itself."""
+    alone = replace(alone, seat=None)
     if binding := alone.binding:
         is_live = binding.fate in (Fate.ADMITTED, Fate.IN_FLIGHT)
         is_stuck = is_live and gang.state in (State.NO_ROOM, State.INCOMPLETE)
@@ -124,6 +137,12 @@ def _verdict(alone: Report, gang: Gang, ok: bool) -> Outlook | None:
 
 
 _RANKS = {outlook: rank for rank, outlook in enumerate(Outlook)}
+
+
+def _record(subject: Subject, spec: PodSpec, demand: Demand, namespace: str) -> PodRecord:
+    namespace = subject.namespace or namespace
+    own = traits.of(namespace, members.labels_of(subject), subject.owner, spec)
+    return PodRecord(subject.uid, namespace, subject.name, demand, traits=own)
 
 
 def _stuck(nodes: list[NodeView], spec: PodSpec, fitting: set[str], *, everywhere: bool) -> list[NodeView]:
@@ -152,7 +171,7 @@ def _chosen(cache: Cache, spec: PodSpec, demand: Demand, strategy: Strategy, fit
 
 
 def _groups(nodes: Sequence[NodeView], answered: dict[str, Answer], chosen: str | None) -> tuple[Group, ...]:
-    members: dict[Answer, list[str]] = {}
+    sharers: dict[Answer, list[str]] = {}
     for node in sorted(nodes, key=lambda node: (_RANKS[answered[node.name].verdict], node.name != chosen)):
-        members.setdefault(answered[node.name], []).append(node.name)
-    return tuple(Group(**asdict(answer), nodes=tuple(names)) for answer, names in members.items())
+        sharers.setdefault(answered[node.name], []).append(node.name)
+    return tuple(Group(**asdict(answer), nodes=tuple(names)) for answer, names in sharers.items())

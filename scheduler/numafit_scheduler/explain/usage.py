@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from numafit import eligibility
 from numafit.node import CPU, NodeState
+from numafit_scheduler.explain.reserved import Vacancy
 from numafit_scheduler.explain.view import NodeView
 
 _Key = tuple[tuple[int, ...], str]
@@ -41,14 +42,16 @@ class NodeUse(Struct, frozen=True):
     pins_memory: bool | None = None
     approximate: tuple[str, ...] = ()
     zones: tuple[ZoneUse, ...] = ()
+    reserved: tuple[Vacancy, ...] = ()
+    """It counts as free in `zones`, since no zone is set apart for it."""
 
 
-def of(node: NodeView) -> NodeUse:
+def of(node: NodeView, reserved: tuple[Vacancy, ...] = ()) -> NodeUse:
     cordoned = eligibility.CORDON in node.facts.taints
     in_flight = tuple(f"{pod.namespace}/{pod.name}" for pod in node.in_flight)
     if not (node.published and node.state):
         # With no NRT to show them, every aligned pod would count as in flight.
-        return NodeUse(node.name, False, cordoned, len(node.pods), ())
+        return NodeUse(node.name, False, cordoned, len(node.pods), (), reserved=reserved)
     total, unhealthy, shown = _counts(node.published)
     free = _counts(node.state)[2] if in_flight else shown
     zones: dict[tuple[int, ...], list[Use]] = {}
@@ -71,6 +74,7 @@ def of(node: NodeView) -> NodeUse:
         policy.pins_memory,
         node.gaps,
         tuple(ZoneUse(numa, tuple(zones[numa])) for numa in order),
+        reserved,
     )
 
 

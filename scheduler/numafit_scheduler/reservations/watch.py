@@ -29,13 +29,15 @@ class Watch:
     async def run(self) -> None:
         await self._mirror.run()
 
-    async def list_once(self) -> None:
-        """For a command, which does without them if it may not look."""
+    async def list_once(self) -> bool:
+        """For a command, which does without them if it may not look. Returns whether it may."""
         try:
             await self._mirror.list()
         except ApiError as error:
             if error.status not in (403, 404):
                 raise
+            return error.status == 404
+        return True
 
     def expire(self) -> None:
         """By our own clock, so that no room stays reserved because the queue controller is down."""

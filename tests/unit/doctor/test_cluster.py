@@ -394,6 +394,7 @@ def test_bad_usage_is_named(arguments, words):
 
 def test_every_id_has_a_fix_and_is_documented():
     files = [*ROOT.glob("numafit/doctor/*.py"), *ROOT.glob("*/numafit_*/doctor/*.py")]
+    files.append(ROOT / "queues/numafit_queues/explain/doctor.py")
     source = "".join(file.read_text() for file in files)
     assert (
         set(re.findall(r'"([a-z-]+)",\s+(?:"error"|"warning"|"note"|severity)', source))

@@ -1,0 +1,67 @@
+"""For `numafit doctor`: jobs that wait for a queue or a controller that is not there."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from numafit.doctor.findings import Finding, unchecked
+from numafit.kube.client import ApiError, Client
+from numafit.kube.mirror import Mirror, reduced
+from numafit.text import quoted
+from numafit_queues import jobs
+from numafit_queues.config import JOB, Kind
+from numafit_queues.explain import look
+from numafit_queues.explain.look import Listing
+from numafit_queues.jobs import Job
+from numafit_queues.queue import LABEL
+from numafit_queues.settings import Rules
+from numafit_scheduler.explain import cautions
+
+_IDS = ("queue-missing", "queue-controller")
+
+
+async def run(kubeconfig: Path | None) -> list[Finding]:
+    async with Client(kubeconfig, user_agent="numafit-cli") as api:
+        listed: Listing | None = None
+        try:
+            listed = await look.listing(api, Rules())
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            if error.status == 403:
+                return unchecked(str(error), *_IDS)
+        found: list[Job] = []
+        omissions: list[Finding] = []
+        for kind in listed.rules.config.all_kinds if listed else [JOB]:
+            try:
+                found += await _jobs(api, kind)
+            except ApiError as error:
+                if error.status not in (403, 404):
+                    raise
+                # Most clusters have no queues, and their doctor needs no right to jobs.
+                omissions += unchecked(str(error), *_IDS) if listed and error.status == 403 else []
+    return [*check(found, listed), *omissions]
+
+
+def check(found: Iterable[Job], listed: Listing | None) -> Iterator[Finding]:
+    """`listed` is None if there is no Queue CRD."""
+    waiting: dict[str, list[str]] = {}
+    for job in found:
+        if job.is_suspended and not (job.has_ended or job.is_deleted):
+            waiting.setdefault(job.queue, []).append(f"{job.kind.kind} {job.namespace}/{job.name}")
+    for name, titles in sorted(waiting.items()):
+        who = f"{cautions.listed(sorted(titles))} {'waits' if len(titles) == 1 else 'wait'}"
+        who += f" for the queue {quoted(name)}"
+        if listed is None:
+            yield Finding("queue-controller", "error", f"{who}, but the cluster has no Queue CRD")
+        elif name not in listed.queues:
+            yield Finding("queue-missing", "warning", f"{who}, which does not exist")
+        elif not listed.queues[name].status.controller:
+            yield Finding("queue-controller", "error", f"{who}, whose status no controller has written")
+
+
+async def _jobs(api: Client, kind: Kind) -> Iterable[Job]:
+    decode = reduced(jobs.Stored, functools.partial(jobs.of, kind))
+    mirror = Mirror(api, kind.path(), decode, label_selector=LABEL)
+    await mirror.list()
+    return mirror.objects.values()
