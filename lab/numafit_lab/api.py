@@ -78,10 +78,21 @@ class Api:
     def patch(self, path: str, body: Mapping[str, Any]) -> Json:
         return self._json("PATCH", path, body, "application/merge-patch+json")
 
-    def delete(self, path: str, *, grace_seconds: int | None = None, version: str | None = None) -> Json:
-        """With `version`, it fails unless the object is still at that resourceVersion."""
+    def delete(
+        self,
+        path: str,
+        *,
+        grace_seconds: int | None = None,
+        version: str | None = None,
+        cascade: bool = False,
+    ) -> Json:
+        """With `version`, it fails unless the object is still at that resourceVersion.
+
+        Without `cascade`, a Job leaves its pods behind.
+        """
+        policy = {"propagationPolicy": "Background"} if cascade else {}
         only_if = {"preconditions": {"resourceVersion": version}} if version else {}
-        return self._json("DELETE", path, {"gracePeriodSeconds": grace_seconds, **only_if})
+        return self._json("DELETE", path, {"gracePeriodSeconds": grace_seconds, **only_if, **policy})
 
     @contextlib.contextmanager
     def watch(self, path: str, *, timeout: int = 60, **query: str) -> Iterator[Iterator[Json]]:

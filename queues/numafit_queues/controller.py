@@ -138,8 +138,7 @@ class Controller:
                 if len(ledger.grants) >= _MOST_UNWRITTEN or time.monotonic() - began > _STRETCH_SECONDS:
                     return now
         finally:
-            for name in found.expected:
-                world.ground.node_changed(name)
+            found.close()
         if changed := world.patience.review(found.blocked, now):
             ledger.changed_queues |= changed
         return min(world.patience.due, world.precedence.lapses)

@@ -89,7 +89,7 @@ def applied(spec: TemplateSpec, namespace: str, defaults: Defaults) -> PodSpec:
     if defaults.tolerates_extended_resources:
         more = (Toleration(name, "Exists", effect="NoSchedule") for name in _extended_resources(spec))
         spec = replace(spec, tolerations=(*(spec.tolerations or ()), *more) or None)
-    # Structs of different types are never equal, and a hold's status is read back as this one.
+    # A Reservation's status is read back as this type, and structs of different types are never equal.
     return PodSpec(**{name: getattr(spec, name) for name in PodSpec.__struct_fields__})
 
 

@@ -40,7 +40,7 @@ class Part(Struct, frozen=True):
 
     @property
     def template(self) -> Template:
-        return Template(dict(self.traits.labels), self.wish.spec)
+        return Template(dict(self.traits.labels), replace(self.wish.spec, volumes=None))
 
 
 class Shape(Struct, frozen=True, cache_hash=True):

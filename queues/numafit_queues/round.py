@@ -24,7 +24,7 @@ class Round:
         self._capacity = world.contested()
         self._guests = {name: list(each) for name, each in world.precedence.guests.items()}
         self._roomless: set[Shape] = set()
-        self.expected: set[str] = set()
+        self._expected: set[str] = set()
         """The nodes of jobs that only wait for an ended one to give its quota back."""
 
     def decisions(self) -> Iterator[Grant | None]:
@@ -43,6 +43,11 @@ class Round:
                     heapq.heappush(turns, self._turn(queues[name]))
                     break
         self.blocked.sort(key=lambda each: self._turn(each.queue))
+
+    def close(self) -> None:
+        """What failed for want of nodes that were kept in this round alone is to be tried again."""
+        for name in self._expected:
+            self._world.ground.node_changed(name)
 
     def _turn(self, queue: Queue) -> tuple[Fraction, int, str, str]:
         """Of equals, the heavier goes first, and then the one whose first job is older."""
@@ -116,7 +121,7 @@ class Round:
             return False
         if plan := self._place(request):
             precedence.invite(self._guests, plan)
-            self.expected.update(slot.node for slot in plan)
+            self._expected.update(slot.node for slot in plan)
         return bool(plan)
 
     def _grant(self, queue: Queue, request: Request, plan: Plan, within: str | None = None) -> Grant:

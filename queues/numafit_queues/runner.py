@@ -169,6 +169,8 @@ class Runner:
                 await self._clerk.delete(booking)
             await self._sources.bookings.until(lambda: self._world.ledger.bookings.get(id_) is not booking)
             if step is Step.ABANDON:
+                fields = {"allowed": case.is_allowed, "intact": case.is_intact, "reservation": booking.path}
+                log.warning("a place was held in vain", extra=fields)
                 self._refused.discard(id_)
                 self._rest(id_)
 

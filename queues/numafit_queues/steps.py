@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from numafit_queues.ledger import Grant
 from numafit_queues.requests import Request
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations import stored
+from numafit_scheduler.traits import Wish
 
 # A decision that could not be written for so long is made anew.
 _GRANT_SECONDS = 30.0
@@ -101,18 +103,21 @@ def _of_hold(case: Case, hold: Booking, now: float) -> Next:
         if crews.arrived(case.pods, hold.created) >= min(hold.status.pods or 0, request.size):
             return Next(Step.FINISH)
         return Next(Step.REQUEUE) if now >= hold.expires else Next(None, hold.expires)
-    if job.released_for == hold.uid or job.is_paused or request.problem or not _describes(hold, request):
+    if job.released_for == hold.uid or job.is_paused or request.problem:
         return Next(Step.FINISH)
-    is_sound = case.is_allowed and case.is_intact and now < hold.expires
+    is_sound = case.is_allowed and case.is_intact and now < hold.expires and _describes(hold, request)
     return Next(Step.RELEASE if is_sound else Step.ABANDON)
 
 
 def _describes(hold: Booking, request: Request) -> bool:
     """A suspended job can be edited at any time."""
-    held = (hold.queue, hold.status.templates, tuple(each.count for each in hold.pod_sets))
-    parts = request.parts
-    return held == (
-        request.queue,
-        tuple(each.template for each in parts),
-        tuple(each.count for each in parts),
-    )
+    assert hold.keep
+    counts = Counter[int]()
+    for place in hold.status.places:
+        counts[place.pod_set] += place.count
+    held = [
+        (counts[number], demand, each.labels, Wish(each.spec).node_rules)
+        for number, (demand, each) in enumerate(zip(hold.keep.shapes, hold.status.templates, strict=True))
+    ]
+    wanted = [(p.count, p.demand, dict(p.traits.labels), p.wish.node_rules) for p in request.parts]
+    return (hold.queue, held) == (request.queue, wanted)

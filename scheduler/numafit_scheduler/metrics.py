@@ -63,6 +63,10 @@ class Scraped(Collector):
         )
         kept = {name for hold in gangs.holds.values() for name in hold.rooms}
         yield GaugeMetricFamily("numafit_scheduler_nodes_kept", "For gangs and preemptors.", len(kept))
+        seats = (keep.seats[name] for name, keeps in cache.keeps.by_node.items() for keep in keeps.values())
+        yield GaugeMetricFamily(
+            "numafit_scheduler_reserved_pods", "Pods that Reservations hold room for.", sum(map(len, seats))
+        )
         yield GaugeMetricFamily(
             "numafit_scheduler_leader", "1 on the replica that places pods, else 0.", int(self._leading())
         )

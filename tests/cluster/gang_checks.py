@@ -106,10 +106,18 @@ def status(cluster, name, **expected):
     wait_for(read, f"the status of {name} to be {expected}", until=expected.__eq__, interval=0.1)
 
 
-@contextlib.contextmanager
 def unbindable(cluster, name):
     """The API server refuses to bind this pod, which breaks its gang's plan after others are bound."""
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/binding"], "operations": ["CREATE"]}
+    binding = {"metadata": {"name": name}, "target": {"name": "x"}}
+    return refusing(
+        cluster, name, rule, lambda: cluster.api.create(f"{PODS}/{name}/binding?dryRun=All", binding)
+    )
+
+
+@contextlib.contextmanager
+def refusing(cluster, name, rule, probe):
+    """The API server refuses the requests for this name that the rule matches, as `probe()` is one."""
     validation = {"expression": f"request.name != '{name}'", "message": "not this one"}
     objects = {
         "validatingadmissionpolicies": {
@@ -121,9 +129,7 @@ def unbindable(cluster, name):
 
     def is_refused():
         try:
-            cluster.api.create(
-                f"{PODS}/{name}/binding?dryRun=All", {"metadata": {"name": name}, "target": {"name": "x"}}
-            )
+            probe()
         except ApiError as error:
             return "not this one" in str(error)
         return False

@@ -35,7 +35,7 @@ class Place(Struct, frozen=True, rename="camel"):
     count: int
 
 
-class Status(Struct, frozen=True, rename="camel"):
+class Status(Struct, frozen=True, rename="camel", omit_defaults=True):
     phase: str | None = None
     message: str | None = None
     pods: int | None = None

@@ -1,0 +1,318 @@
+"""Who is released, in which order, and what the others are told."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from numafit.kube.events import timestamp
+from numafit.kube.meta import Metadata
+from numafit_queues import jobs
+from numafit_queues.defaults import PriorityClass
+from numafit_queues.ground import Ground
+from numafit_queues.repairs import Repairs
+from tests.unit.admission.nodes import GPU, limits
+from tests.unit.gangs.yard import EIGHT, HOST
+from tests.unit.queues.office import EPOCH, Office, template
+
+
+@pytest.fixture
+def office():
+    office = Office()
+    office.queue("q")
+    office.world.on_priority_class(None, PriorityClass(Metadata("high"), 10))
+    return office
+
+
+def apart(app):
+    term = {"topologyKey": HOST, "labelSelector": {"matchLabels": {"app": app}}}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+def test_jobs_go_by_priority_and_then_by_age(office):
+    office.queue("q", 3)
+    for name in ("z", "y", "x"):
+        office.submit(name, "q", 1)
+    office.submit("urgent", "q", 1, priorityClassName="high")
+    assert office.run() == ["urgent", "z", "y"]
+    assert office.why("x") == f"NoQuota: {GPU}: wants 1, the quota of 3 has 0 left"
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"namespace": "other"}, "NamespaceNotAllowed: the queue q is not open to the namespace other"),
+        ({"count": 9}, f"ExceedsQuota: {GPU}: wants 9, the whole quota is 8"),
+        ({"count": 0}, "Invalid: it has no pods"),
+        ({"count": 20_001}, "Invalid: 20,001 pods are more than the limit of 20,000"),
+        ({"runtimeClassName": "vm"}, "Invalid: there is no RuntimeClass 'vm'"),
+        ({"annotations": {"numafit.io/strategy": "tight"}}, "Invalid: the annotation numafit.io/strategy"),
+        ({"annotations": {"numafit.io/gang-size": "x"}}, "Invalid: the annotation numafit.io/gang-size"),
+        ({"marks": {jobs.PAUSED: "True"}}, "Paused: it has the annotation numafit.io/paused"),
+        ({"marks": {jobs.NOT_BEFORE: timestamp(EPOCH + 60)}}, "BackOff: its pods did not arrive in time"),
+    ],
+)
+def test_a_job_that_is_set_aside_holds_nobody_up_even_in_a_strict_queue(office, options, reason):
+    office.queue("q", 8, ordering="Strict", namespaces=["default"])
+    office.submit("odd", "q", 1, **options)
+    office.submit("next", "q", 1)
+    assert office.run() == ["next"]
+    assert office.why("odd").startswith(reason)
+
+
+@pytest.mark.parametrize(
+    ("weights", "sizes", "expected"),
+    [
+        ((1, 1), (1, 1), (16, 16)),
+        ((3, 1), (1, 1), (24, 8)),
+        ((3, 1), (4, 4), (24, 8)),
+        ((1, 1), (4, 1), (16, 16)),
+    ],
+)
+def test_room_is_shared_by_weight_and_stays_so_as_jobs_end(weights, sizes, expected):
+    office, rng = Office(4), Random(1)
+    for name, weight, size in zip("ab", weights, sizes, strict=True):
+        office.queue(name, 32, weight=weight)
+        for number in range(60):
+            office.submit(f"{name}{number}", name, size)
+    running = office.run()
+    for _ in range(20):
+        assert tuple(office.ledger.used(name)[GPU] for name in "ab") == expected
+        office.end(running.pop(rng.randrange(len(running))))
+        running += office.run()
+
+
+def test_a_queue_takes_the_room_that_others_do_not_want_up_to_its_quota(office):
+    office.queue("a", 12, weight=1)
+    office.queue("b", 16, weight=100)
+    for number in range(16):
+        office.submit(f"a{number}", "a", 1)
+    office.submit("b0", "b", 1)
+    assert Counter(name[0] for name in office.run()) == {"a": 12, "b": 1}
+
+
+def test_room_that_is_free_before_its_quota_waits_for_the_queue_with_the_better_claim(office):
+    office.queue("a", 12, weight=3)
+    office.queue("b", 16)
+    for name in [f"{queue}{number}" for queue in "ab" for number in range(4)]:
+        office.submit(name, name[0], 4)
+    assert sorted(office.run()) == ["a0", "a1", "a2", "b0"]
+    office.end_pod(*office.pods_of("a0"), succeeded=True)
+    assert office.run() == []
+    office.change("a0", has_ended=True)
+    assert office.run() == ["a3"]
+    office.end_pod(*office.pods_of("a1"), succeeded=True)
+    assert office.run() == ["b1"]
+
+
+def test_a_job_that_is_suspended_again_counts_until_its_pods_have_gone(office):
+    office.queue("q", 4)
+    office.submit("first", "q", 4)
+    office.submit("second", "q", 4)
+    assert office.run() == ["first"]
+    office.change("first", is_suspended=True, is_paused=True)
+    assert office.run() == []
+    office.end_pod(*office.pods_of("first"))
+    assert office.run() == ["second"]
+
+
+def test_a_running_job_s_next_pod_comes_before_a_waiting_job(office):
+    office.submit("filler", "q", 4, count=3)
+    office.submit("series", "q", 4, completions=2)
+    office.submit("waiter", "q", 4)
+    assert office.run() == ["filler", "series"]
+    (first,) = office.pods_of("series")
+    office.end_pod(first, succeeded=True)
+    assert office.run() == []
+    assert office.why("waiter").endswith("is kept for pods that are waiting already")
+    second = office.pod(template(4), office.pods[first].node, "series")
+    office.end_pod(second, succeeded=True)
+    assert office.run() == ["waiter"]
+
+
+@pytest.mark.parametrize(("priority", "waits"), [(10, True), (0, False)])
+def test_a_pod_that_outranks_a_job_has_right_of_way_for_a_while(office, priority, waits):
+    victims = [office.pod(template(4), node) for node in ("n0", "n0", "n1", "n1")]
+    for _ in range(2):
+        office.pod(
+            template(
+                4, annotations={"numafit.io/gang-size": "2", "numafit.io/gang-name": "g"}, priority=priority
+            )
+        )
+    office.submit("job", "q", 4)
+    office.show(victims[1], replace(office.pods[victims[1]], terminating=True))
+    office.end_pod(victims[0])
+    assert office.run() == ([] if waits else ["job"])
+    office.now += 100
+    assert office.run() == (["job"] if waits else [])
+
+
+def test_small_jobs_pass_a_large_one_only_until_its_patience_is_over(office):
+    office.queue("q", patienceSeconds=100)
+    small = [office.submit(f"s{number}", "q", 2) for number in range(8)]
+    assert office.run() == small
+    office.submit("impossible", "q", 5)
+    office.submit("large", "q", 4, count=2, annotations={"numafit.io/gang-size": "2"})
+    later = [office.submit(f"t{number}", "q", 2) for number in range(40)]
+    running, passed = small, 0
+    while "large" not in running:
+        office.now += 60
+        office.decide()
+        office.end(running.pop(0))
+        for grant in list(office.ledger.grants.values()):
+            office.start(grant)
+        running += (started := office.run())
+        passed += len(started)
+    assert 2 < passed < len(later) / 3
+    assert office.why("impossible").startswith("NoRoom")
+
+
+def test_quota_is_kept_for_a_job_whose_patience_is_over(office):
+    office.queue("q", 4, patienceSeconds=100)
+    office.submit("first", "q", 1)
+    office.submit("large", "q", 4)
+    office.submit("passes", "q", 1)
+    assert office.run() == ["first", "passes"]
+    office.now += 101
+    assert office.run() == []
+    office.submit("late", "q", 1)
+    assert office.run() == []
+    assert (
+        office.why("late")
+        == "Behind: the rest of the quota is kept for Job default/large, which has waited long"
+    )
+    office.end("first", "passes")
+    assert office.run() == ["large"]
+
+
+def test_no_nodes_are_kept_behind_pods_that_never_end_or_against_a_better_claim(office):
+    office.queue("q", patienceSeconds=10)
+    for node in ("n0", "n1"):
+        for gpus in (3, 3):
+            office.pod(template(gpus, restartPolicy="Always"), node)
+    office.submit("large", "q", 4)
+    office.run()
+    office.now += 20
+    office.run()
+    assert office.world.patience.kept() == set()
+
+    office = Office()
+    office.queue("rich", patienceSeconds=10)
+    office.queue("poor", patienceSeconds=1000)
+    office.submit("filler", "rich", 4, count=4)
+    office.run()
+    for name in ("rich", "poor"):
+        office.submit(name, name, 4)
+    office.run()
+    office.now += 20
+    office.run()
+    assert (office.world.patience.firsts["rich"].pressing, office.world.patience.kept()) == (True, set())
+    office.end("poor")
+    office.run()
+    assert len(office.world.patience.kept()) == 1
+
+
+def test_a_job_s_gang_wishes_and_other_pods_anti_affinity_are_heeded():
+    office = Office(0)
+    for number, rack in enumerate("aab"):
+        office.add_node(f"n{number}", **{"numafit.io/rack": rack})
+    office.queue("q")
+    wishes = {"numafit.io/gang-size": "5", "numafit.io/pack": "rack", "numafit.io/placement": "required"}
+    office.submit("racked", "q", 4, count=5, annotations=wishes)
+    for node in office.states:
+        office.pod(template(limits(), affinity=apart("noisy")), node)
+    office.submit("noisy", "q", 1, labels={"app": "noisy"})
+    office.submit("quiet", "q", 1, labels={"app": "quiet"})
+    assert office.run() == ["quiet"]
+    assert office.why("racked").startswith("NoRoom: room for 3 in one rack")
+    assert "anti-affinity" in office.why("noisy")
+
+
+def test_a_reservation_counts_once_with_the_jobs_that_use_it(office):
+    office.queue("q", 9)
+    office.reserve("mine", "q", 4, 2)
+    assert office.run() == ["mine"]
+    for name in ("first", "second", "third"):
+        office.submit(name, "q", 4, labels={"app": "mine"})
+    office.submit("other", "q", 2)
+    assert office.run() == ["first", "second"]
+    assert office.ledger.used("q")[GPU] == 8
+    office.end("first")
+    assert office.run() == ["third"]
+    office.ledger.on_booking(office.ledger.bookings["default/mine"], None)
+    assert office.run() == []
+    assert office.ledger.used("q")[GPU] == 8
+
+
+def test_lost_room_is_moved_and_a_seat_that_is_taken_stays(office):
+    office.reserve("mine", "q", 4, 2)
+    office.run()
+    booking, repairs = office.ledger.bookings["default/mine"], Repairs(office.world)
+    ((home, _),) = booking.keep.seats.items()
+    office.pod(template(4, labels={"app": "mine"}), home)
+    assert repairs.check() == set()
+    office.pod(template(1), home)
+    assert repairs.check() == {booking.id}
+    moved = repairs.move(booking, office.now).status
+    assert [(place.node, place.count) for place in moved.places] == [("n0", 1), ("n1", 1)]
+    assert (moved.strangers, moved.expires_at) == ((), booking.status.expires_at)
+
+
+def test_waiting_jobs_cost_no_planning_until_a_node_on_which_they_may_fit_changes(office):
+    busy = [office.pod(template(gpus), node) for node in ("n0", "n1") for gpus in (3, 3)]
+    for number in range(300):
+        office.submit(f"j{number}", "q", 2 + number % 3)
+    assert office.run() == []
+    assert office.world.ground.plans <= 3
+    before = office.world.ground.plans
+    office.end_pod(office.pod(template(limits(cpu="100m")), "n0"))
+    assert (office.run(), office.world.ground.plans) == ([], before)
+    office.end_pod(busy[0])
+    assert office.run() == ["j0", "j3"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_history_overdraws_a_quota_or_hides_room(seed):
+    """`Office.start` checks that the kubelet admits each pod where it was planned."""
+    rng, office, running = Random(seed), Office(3), []
+    quotas = {name: rng.choice([4, 8, 16]) for name in "abc"}
+    for name, quota in quotas.items():
+        office.queue(name, quota, weight=rng.randint(1, 3), ordering=rng.choice(["Strict", "Backfill"]))
+    releases = 0
+    for number in range(120):
+        if running and rng.random() < 0.45:
+            office.end(running.pop(rng.randrange(len(running))))
+        else:
+            wanted = limits(gpu=rng.randint(1, 4), cpu=rng.choice([None, 2, 10]))
+            rules = rng.choice([{}, {}, {"nodeSelector": {HOST: "n1"}}, {"affinity": apart("x")}])
+            labels = {"app": rng.choice("xy")}
+            office.submit(
+                f"j{number}", rng.choice("abc"), wanted, count=rng.randint(1, 2), labels=labels, **rules
+            )
+        while started := office.run():
+            running += started
+            releases += len(started)
+        for name, quota in quotas.items():
+            pods = [
+                office.pods[uid]
+                for job in running
+                if office.job(job).queue == name
+                for uid in office.pods_of(job)
+            ]
+            assert sum(dict(pod.demand.requests)[GPU] for pod in pods) <= quota, number
+        # With no memory of failures, it must find nothing more.
+        remembering, office.world.ground = office.world.ground, Ground(office.world.cache, office.world.rules)
+        for name in office.states:
+            office.world.ground.node_changed(name)
+        assert office.decide() == [], number
+        office.world.ground = remembering
+    assert releases > 20
+
+
+def test_a_node_that_joins_is_room(office):
+    office.submit("job", "q", 4, count=5)
+    assert office.run() == []
+    assert office.why("job") == f"NoRoom: {GPU}: its pods want 20, the nodes have 16 free"
+    office.add_node("n2", EIGHT)
+    assert office.run() == ["job"]

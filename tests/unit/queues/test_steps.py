@@ -1,0 +1,117 @@
+"""A new leader may find a job at any point between its writes."""
+
+import math
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from numafit_queues import bookings, steps
+from numafit_queues.steps import Case, Next, Step
+from tests.unit.queues.office import Office, booking, template
+
+
+@pytest.fixture
+def office():
+    office = Office()
+    office.queue("q", 8, startTimeoutSeconds=100)
+    office.submit("job", "q", 4, count=2)
+    return office
+
+
+def hold_for(office, grant, *, with_status=True):
+    owner = office.job("job").reference
+    options = {"job": msgspec.to_builtins(owner), "expiresAt": grant.status.expires_at, "uid": "hold"}
+    pod_sets = [{"count": 2, "template": template(4)}]
+    status = grant.status if with_status else None
+    return booking(bookings.hold_name(owner), "q", pod_sets, {"job": "job"}, status, **options)
+
+
+@pytest.fixture
+def held(office):
+    (grant,) = office.decide()
+    return Case(office.job("job"), hold_for(office, grant), request=grant.request)
+
+
+def test_a_job_counts_once_at_every_point_of_its_release(office):
+    def used():
+        office.ledger.settle()
+        assert office.decide() == []
+        return office.ledger.used("q")["pods"]
+
+    (grant,) = office.decide()
+    bare, hold = hold_for(office, grant, with_status=False), hold_for(office, grant)
+    seen = [used()]
+    for change in (
+        lambda: office.ledger.on_booking(None, bare),
+        lambda: office.ledger.on_booking(bare, hold),
+        lambda: office.change("job", is_suspended=False),
+        lambda: office.ledger.on_booking(hold, None),
+        lambda: office.change("job", has_ended=True),
+    ):
+        change()
+        seen.append(used())
+        assert len(office.world.cache.keeps.by_namespace.get("default", ())) <= 1
+    assert seen == [2, 2, 2, 2, 2, 0]
+
+
+def test_a_grant_is_written_unless_its_job_has_changed_or_it_has_gone_stale(office):
+    (grant,) = office.decide()
+    case = Case(office.job("job"), None, grant, grant.request)
+    assert steps.of(case, office.now).step is Step.HOLD
+    assert steps.of(case, office.now + 31).step is Step.WITHDRAW
+    for fields in (
+        {"request": None, "job": None},
+        {"request": grant.request.cut_to([3])},
+        {"request": replace(grant.request, queue="other")},
+        {"job": replace(case.job, is_paused=True)},
+    ):
+        assert steps.of(replace(case, **fields), office.now).step is Step.WITHDRAW
+
+
+def test_a_held_job_is_released_only_as_it_was_planned(office, held):
+    def step(now=office.now, **fields):
+        return steps.of(replace(held, **fields), now).step
+
+    assert step() is Step.RELEASE
+    assert step(office.now + 101) is step(is_allowed=False) is step(is_intact=False) is Step.ABANDON
+    assert (
+        step(request=held.request.cut_to([3]))
+        is step(request=replace(held.request, queue="x"))
+        is Step.ABANDON
+    )
+    assert (
+        step(job=None) is step(request=None) is step(booking=replace(held.booking, keep=None)) is Step.FINISH
+    )
+    assert step(job=replace(held.job, released_for="hold")) is Step.FINISH
+    assert step(job=replace(held.job, released_for="an earlier hold")) is Step.RELEASE
+
+
+def test_a_place_is_held_until_the_pods_arrive_or_the_time_is_up(office, held):
+    case, late = replace(held, job=replace(held.job, is_suspended=False)), office.now + 100
+    first, second = (office.pods[office.pod(template(4), "n0", "job")] for _ in range(2))
+    for other in (
+        replace(second, node=None),
+        replace(second, finished=True, reason="TopologyAffinityError"),
+        replace(second, terminating=True),
+        replace(second, created="2020-01-01T00:00:00Z"),
+    ):
+        assert steps.of(replace(case, pods=[first, other]), office.now) == Next(None, late)
+        assert steps.of(replace(case, pods=[first, other]), late).step is Step.REQUEUE
+    assert steps.of(replace(case, pods=[first, replace(second, finished=True)]), late).step is Step.FINISH
+
+
+def test_a_reservation_s_expiry_can_be_moved_until_it_has_passed(office):
+    office.end("job")
+    office.reserve("mine", "q", 1, 1)
+    assert steps.of(Case(booking=office.ledger.bookings["default/mine"]), office.now) == Next(None, math.inf)
+    office.run()
+    held, end = office.ledger.bookings["default/mine"], office.now + 10**6
+    assert steps.of(Case(booking=held), office.now) == Next(None, end)
+    longer = Case(booking=replace(held, duration_seconds=10**7))
+    assert [steps.of(longer, now).step for now in (end - 1, end)] == [Step.RENEW, Step.EXPIRE]
+    assert steps.of(Case(booking=replace(held, deadline=office.now)), office.now).step is Step.EXPIRE
+
+
+def test_the_back_off_doubles_up_to_an_hour():
+    assert [steps.back_off_seconds(300, n) for n in (1, 2, 3, 7, 10**8)] == [60, 120, 240, 3600, 3600]

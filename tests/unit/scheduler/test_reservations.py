@@ -1,0 +1,185 @@
+"""Reserved room in the extender, with the events that a real cluster cannot be made to time."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from numafit.admission import Admitted, admit
+from numafit.podspec import Requirement
+from numafit_scheduler.binder import BindError
+from numafit_scheduler.gangs import survey, victims
+from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.reservations.gate import Gate
+from numafit_scheduler.reservations.keeps import Keep, Seat
+from tests.unit.gangs.yard import EIGHT, HOST, Yard, shape
+from tests.unit.scheduler.test_extender import record
+from tests.unit.scheduler.test_marshal import NODES, gang, running, until
+
+
+def keep(name, pods, node="n", namespace="default", **fields):
+    seats = tuple(Seat(pod.demand, pod.traits) for pod in pods)
+    shapes = tuple(dict.fromkeys(seat.demand for seat in seats))
+    return Keep(
+        name, namespace, name, (Requirement("app", "In", (name,)),), shapes, {node: seats}, 0, **fields
+    )
+
+
+def reserved(*wanted, **fields):
+    yard = Yard().add("n", EIGHT)
+    yard.cache.on_keep(None, keep("mine", [yard.pod(each) for each in wanted], **fields))
+    return yard
+
+
+def allows(yard, wanted, **metadata):
+    return not Gate(yard.cache).barred(yard.pod(wanted, **metadata), ["n"])
+
+
+def test_a_pod_may_share_the_node_only_if_the_kubelet_s_choice_leaves_a_zone():
+    yard = reserved(shape(gpu=4))
+    assert allows(yard, shape(gpu=3))
+    yard.run("n", shape(gpu=2))
+    gap = yard.run("n", shape(gpu=1))
+    assert allows(yard, shape(gpu=1))
+    # Five are free in all, but these two would come from the whole zone.
+    assert not allows(yard, shape(gpu=2))
+    assert Gate(yard.cache).allows_without(yard.pod(shape(gpu=2)), "n", [gap.uid])
+
+
+def test_a_pod_that_needs_no_alignment_must_leave_the_sums():
+    yard = reserved(shape(gpu=1, cpu=12))
+    assert allows(yard, replace(shape(), containers=({"resources": {"requests": {"cpu": 20}}},)))
+    assert not allows(yard, replace(shape(), containers=({"resources": {"requests": {"cpu": 21}}},)))
+
+
+def test_host_ports_and_anti_affinity_are_reserved_too():
+    yard = reserved(shape("mine", gpu=1, port=22, apart=((HOST, "noisy"),)))
+    assert allows(yard, shape(gpu=1, port=23))
+    assert not allows(yard, shape(gpu=1, port=22))
+    assert not allows(yard, shape("noisy", gpu=1))
+    assert allows(yard, shape("mine", gpu=1, port=22))
+
+
+def test_a_seat_is_for_a_matching_pod_of_the_namespace_that_wants_its_devices():
+    yard = reserved(shape(gpu=4), shape(gpu=4))
+    assert allows(yard, shape("mine", gpu=4))
+    assert allows(yard, shape("mine", gpu=4, cpu=1)), "a webhook may add to a pod"
+    assert not allows(yard, shape("mine", gpu=4), namespace="other")
+    yard.run("n", shape("mine", cpu=1))
+    yard.run("n", shape("mine", gpu=4))
+    assert not allows(yard, shape(gpu=1))
+
+
+def test_a_matching_pod_that_was_there_before_takes_no_seat():
+    yard = Yard().add("n", EIGHT)
+    earlier = yard.run("n", shape("mine", gpu=4))
+    yard.cache.on_keep(None, keep("mine", [earlier], strangers=frozenset([earlier.uid])))
+    assert not allows(yard, shape(gpu=1))
+
+
+def test_an_owner_waits_for_one_that_has_to_come_first():
+    yard = Yard().add("n", EIGHT)
+    yard.run("n", shape(gpu=1))
+    wanted = [shape("mine", gpu=gpus) for gpus in (3, 2, 2)]
+    yard.cache.on_keep(None, keep("mine", list(map(yard.pod, wanted))))
+    assert [allows(yard, each) for each in wanted] == [True, False, False]
+    yard.run("n", wanted[0])
+    assert allows(yard, wanted[1])
+
+
+def test_nobody_is_evicted_for_room_that_would_go_back_to_a_reservation():
+    yard = reserved(shape(gpu=4))
+    owner, other = yard.run("n", shape("mine", gpu=4)), yard.run("n", shape(gpu=4))
+    planner = yard.planner([yard.pod(shape(gpu=4, priority=9))])
+    assert victims.find(planner, yard.view, [victims.Unit([owner], 0)]) is None
+    assert victims.find(planner, yard.view, victims.below(yard.view, 9, None, ())).pods == [other]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_whoever_is_let_in_the_reserved_pods_all_get_their_room(seed):
+    seen = Counter()
+    for number in range(60):
+        rng, yard, owners = Random(f"{seed} {number}"), Yard().add("n", EIGHT), []
+
+        def any_shape(app, rng=rng):
+            return shape(app, gpu=rng.choice([1, 1, 2, 3, 4]), cpu=rng.choice([None, 2, 7]))
+
+        yard.run("n", any_shape("old"))
+        for name in "abc":
+            pods = [yard.pod(any_shape(name)) for _ in range(rng.randint(1, 2))]
+            if plan := yard.planner(pods).plan(replace(survey.of(yard.cache), keeps=frozenset())):
+                yard.cache.on_keep(None, keep(name, [slot.kind for slot in plan]))
+                owners += [yard.shapes[pod.uid] for pod in pods]
+        while owners:
+            outsider = any_shape("other")
+            pod = yard.pod(outsider)
+            if isinstance(admit(yard.states["n"], pod.demand), Admitted):
+                planner = yard.planner([pod])
+                is_allowed = planner.replay(yard.view, [Slot(planner.kinds[0], "n")])
+                assert is_allowed == allows(yard, outsider), number
+                seen[is_allowed and bool(yard.run("n", outsider))] += 1
+            rng.shuffle(owners)
+            comer = next(each for each in owners if allows(yard, each))
+            assert yard.run("n", comer), number
+            owners.remove(comer)
+    assert min(seen[True], seen[False]) > 5
+
+
+def hold(world, node, *gpus):
+    found = keep("mine", [record("", each) for each in gpus], node, "ns")
+    world.extender.cache.on_keep(None, found)
+    return found
+
+
+async def test_owners_are_sent_to_their_seats_and_each_takes_one():
+    async with running() as world:
+        hold(world, "n1", 4, 4)
+        offers = [await world.offer(world.add(f"p{n}", 4, labels={"app": "mine"})) for n in range(3)]
+        assert offers == [["n1"], ["n1"], ["n0"]]
+
+
+async def test_an_owner_goes_elsewhere_if_its_seat_is_not_on_offer():
+    async with running() as world:
+        hold(world, "n1", 4)
+        assert await world.offer(world.add("p", 4, labels={"app": "mine"}), ["n0"]) == ["n0"]
+
+
+async def test_a_gang_takes_its_seats_and_not_other_room():
+    async with running() as world:
+        hold(world, "n1", 4, 4)
+        members = [world.add(f"g-{n}", 4, size=2, labels={"app": "mine"}) for n in range(2)]
+        for bind in [await world.seat(name) for name in members]:
+            await bind
+        assert [body["target"]["name"] for path, body in world.api.calls if "binding" in path] == ["n1"] * 2
+
+
+async def test_a_gang_waits_for_a_reservation_to_end():
+    async with running() as world:
+        found = hold(world, "n1", 4)
+        members = gang(world, 4)
+        assert [await world.offer(name) for name in members] == [[]] * 4
+        await until(lambda: "the room that it needs is reserved" in world.api.told())
+        world.extender.cache.on_keep(found, None)
+        for bind in [await world.seat(name) for name in members]:
+            await bind
+        assert world.api.done("binding") == members
+
+
+async def test_a_reservation_made_between_filter_and_bind_wins():
+    async with running() as world:
+        (node,) = await world.offer(world.add("p", 1))
+        hold(world, node, 4, 4)
+        with pytest.raises(BindError, match="reserved"):
+            await world.extender.bind("p", world.records["p"], node)
+        assert await world.offer("p") == [name for name in NODES if name != node]
+
+
+async def test_stock_preemption_is_not_let_loose_on_reserved_room():
+    async with running() as world:
+        hold(world, "n0", 4, 4)
+        for node in NODES:
+            for number in range(2):
+                world.add(f"{node}-{number}", 4, node=node, labels={"app": "mine"})
+        wanted = {node: [f"{node}-0"] for node in NODES}
+        assert world.extender.preempt(world.pods[world.add("p", 4, priority=9)], wanted) == ["n1"]
