@@ -24,11 +24,13 @@ from tests.cluster import gang_checks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The programs' own config files, which unit tests load.
-CONFIGS = {"agent.yaml", "kube-scheduler.yaml"}
+CONFIGS = {"agent.yaml", "kube-scheduler.yaml", "queue-kinds.yaml"}
+# test_reservations.py has a cluster with queues, and applies it.
+WITH_QUEUES = "queue.yaml"
 MANIFESTS = sorted(
     str(path.relative_to(EXAMPLES))
     for path in EXAMPLES.rglob("*")
-    if path.is_file() and path.name not in CONFIGS
+    if path.is_file() and path.name not in (*CONFIGS, WITH_QUEUES)
 )
 
 

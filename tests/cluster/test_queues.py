@@ -34,7 +34,7 @@ def shared_cluster():
     # No CRD describes this one.
     options["queues_config"]["kinds"].append(kinds.JOB_SET)
     options["objects"] += [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": TENANT}}]
-    options["objects"] += [each for each in kinds.options(kinds.JOB_SET)["objects"][1:]]
+    options["objects"] += kinds.options(kinds.JOB_SET)["objects"][1:]
     with Cluster(nodes=2, queue_replicas=2, queue_flags=["--lease-seconds=6"], **options) as cluster:
         yield cluster
 

@@ -1,10 +1,14 @@
-"""Users' reservations, behind a real kube-scheduler and with real kubelets: two nodes of 2 zones and 8 GPUs."""
+"""Users' reservations, with a real kube-scheduler and kubelets: two nodes of 2 zones and 8 GPUs."""
+
+import os
+import subprocess
 
 import pytest
 
 from numafit_lab import pods
 from numafit_lab.api import NODES
 from numafit_lab.cluster import Cluster, wait_for
+from tests.chart import ROOT
 from tests.cluster import gang_checks as gangs
 from tests.cluster import queue_checks as queues
 from tests.cluster.agent_checks import GPU
@@ -117,3 +121,12 @@ def test_room_that_another_scheduler_or_a_cordon_takes_is_found_elsewhere(cluste
         wait_for(lambda: held(cluster, "mine") == [first, first], "it to move back")
     finally:
         cluster.api.patch(f"{NODES}/{other}", {"spec": {"unschedulable": None}})
+
+
+def test_the_example_runs_its_job_and_holds_its_room(cluster):
+    example = ROOT / "examples/queue.yaml"
+    command = ["kubectl", "apply", "--validate=strict", "--warnings-as-errors", "-f", example]
+    subprocess.run(command, env=os.environ | cluster.environment(), check=True)
+    run_just(cluster, "train")
+    assert len(held(cluster, "workshop")) == 2
+    status(cluster, "research", summary=f"{GPU} 10/16", running=1)

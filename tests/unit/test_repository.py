@@ -8,12 +8,15 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from msgspec import inspect
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from numafit.nrt import attributes
 from numafit_agent.config import Config
+from numafit_queues.config import Config as QueuesConfig
+from numafit_queues.reasons import Code
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,6 +61,15 @@ def test_every_config_key_and_nrt_attribute_is_documented():
     ]
     assert names
     assert [name for name in names if f"`{name}`" not in (ROOT / "docs" / "nrt.md").read_text()] == []
+
+
+def test_every_setting_and_reason_of_queues_is_documented():
+    manual = (ROOT / "docs" / "queues.md").read_text()
+    names = [part for key in keys(inspect.type_info(QueuesConfig)) for part in key.split(".")]
+    for file in ("queues.yaml", "reservations.yaml"):
+        (version,) = yaml.safe_load((ROOT / "crds" / file).read_text())["spec"]["versions"]
+        names += version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"].keys() - {"job"}
+    assert [name for name in (*names, *Code) if f"`{name}`" not in manual] == []
 
 
 def test_links_between_documents_lead_somewhere():
