@@ -10,6 +10,7 @@ from collections.abc import Callable
 from numafit.kube.client import Client
 from numafit_queues import metrics
 from numafit_queues.clerk import Clerk
+from numafit_queues.ledger import Phase
 from numafit_queues.repairs import Repairs
 from numafit_queues.reporter import Reporter
 from numafit_queues.round import Round
@@ -46,6 +47,8 @@ class Controller:
         self._reporter = Reporter(world, self.sources, self._clerk, self._repairs, self.problem)
         self._is_new = self._is_behind = True
         self._is_stopping = False
+        self._stands = (0, 0), -math.inf
+        """The serials on which the last whole round began, and until when its outcome holds for those."""
 
     def problem(self) -> str | None:
         return self.sources.problem() or self._other_problem()
@@ -106,6 +109,9 @@ class Controller:
         touched |= self._repair(now)
         for id_ in touched:
             self.runner.attend(id_, now)
+            # Its rest or back-off may be over.
+            if (entry := ledger.entries.get(id_)) and entry.phase is Phase.WAITING:
+                self._stands = (0, 0), -math.inf
         due = self._round(now) if ledger.lines or world.patience.firsts else math.inf
         self._reporter.wake()
         return due
@@ -129,16 +135,25 @@ class Controller:
         if len(ledger.grants) >= _MOST_UNWRITTEN:
             return math.inf
         world.precedence.update(now)
+        # Most events are echoes of our own writes, or a pod's progress.
+        serials = ledger.serial, world.ground.serial
+        if serials == self._stands[0] and now < self._stands[1]:
+            return min(self._stands[1], world.precedence.lapses)
         found = Round(world, now, self.runner.resting)
+        until = math.inf
         try:
             for grant in found.decisions():
+                # Each round first goes past all that the last had tried, which must not use up its time.
+                clock = time.monotonic()
+                until = min(until, clock + max(clock - began, _STRETCH_SECONDS))
                 if grant:
                     ledger.assume(grant)
                     self.runner.attend(grant.request.id, now)
-                if len(ledger.grants) >= _MOST_UNWRITTEN or time.monotonic() - began > _STRETCH_SECONDS:
+                if len(ledger.grants) >= _MOST_UNWRITTEN or clock > until:
                     return now
         finally:
             found.close()
         if changed := world.patience.review(found.blocked, now):
             ledger.changed_queues |= changed
+        self._stands = serials, world.patience.due
         return min(world.patience.due, world.precedence.lapses)

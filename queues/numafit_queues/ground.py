@@ -5,13 +5,14 @@ one of its pods may fit has changed.
 """
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit import eligibility
 from numafit_queues import requests
+from numafit_queues.berths import Berths
 from numafit_queues.requests import Request
 from numafit_queues.settings import Rules
 from numafit_scheduler.cache import Cache
@@ -63,7 +64,9 @@ class Ground:
         self._reserved: dict[str, dict[str, int]] = {}
         self._totals: dict[str, tuple[int, int]] = {}
         self._repelling: tuple[int, set[Term]] = 0, set()
+        self._open: tuple[int, frozenset[str], Set[str]] = 0, frozenset(), frozenset()
         self._failures: dict[Hashable, _Failure] = {}
+        self._berths = Berths(cache, self._free, self.changed_since)
 
     def node_changed(self, name: str) -> None:
         self.serial += 1
@@ -79,6 +82,12 @@ class Ground:
         """With no reserved room open."""
         return replace(survey.of(self.cache), keeps=frozenset())
 
+    def all_but(self, closed: frozenset[str]) -> Set[str]:
+        """Thousands of requests in a row ask for the same nodes."""
+        if self._open[:2] != (self.serial, closed):
+            self._open = self.serial, closed, self.cache.facts.keys() - closed
+        return self._open[2]
+
     def planner(self, request: Request, bound: Sequence[PodRecord] = ()) -> Planner:
         self.plans += 1
         return Planner(self.cache, self._rules.levels, request.group, request.pods(), bound)
@@ -92,8 +101,11 @@ class Ground:
         return self._search(request, view, asker, is_reserved=True)
 
     def is_short(self, request: Request) -> bool:
-        """By plain sums, and so whatever the view."""
-        return self._short_by_sums(request) is not None
+        """By plain sums and counts of devices, and so whatever the view."""
+        return self._short_by_sums(request) is not None or any(
+            (berths := self._berths.of(part.demand, self.serial)) and berths.total < part.count
+            for part in request.parts
+        )
 
     def repelled_by(self, request: Request) -> frozenset[Term]:
         """The anti-affinity of bound pods goes by labels, which are no part of a shape."""
@@ -147,10 +159,11 @@ class Ground:
         return dict.fromkeys(sorted(name for name in names if name in view.names))
 
     def _roomy(self, part: requests.Part) -> list[str]:
-        """Those whose sums allow one such pod."""
+        """Those whose sums and devices allow one such pod."""
         wanted = [(self._free.get(r, {}), n) for r, n in (*part.demand.requests, (eligibility.PODS, 1)) if n]
         wanted.sort(key=lambda pair: len(pair[0]))
-        found = list(wanted[0][0])
+        berths = self._berths.of(part.demand, self.serial)
+        found = list(berths.by_node if berths else wanted[0][0])
         for free, amount in wanted:
             found = [name for name in found if free.get(name, 0) >= amount]
         return found

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit_queues import crews, requests
 from numafit_queues.bookings import Booking
@@ -75,6 +76,8 @@ class Ledger:
         """The running jobs that are about to need room, and for how many pods."""
         self.changed_queues: set[str] = set()
         """For whoever reports on them to empty."""
+        self.serial = 0
+        """Grows with every change to an entry, or to a queue's spec."""
         self._cache, self._on_change = cache, on_change
         self._tagged: dict[Tag, str] = {}
         self._touched: set[str] = set()
@@ -86,6 +89,7 @@ class Ledger:
             del self.queues[old.name]
         if new:
             self.queues[new.name] = new
+        self.serial += not (old and new) or replace(old, status=new.status) != new
         self.changed_queues.update(each.name for each in (old, new) if each)
         self._on_change()
 
@@ -176,6 +180,7 @@ class Ledger:
         if new:
             self.entries[id_] = new
         if old != new:
+            self.serial += 1
             if old:
                 self._strike(id_, old)
             if new:

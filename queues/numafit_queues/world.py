@@ -95,7 +95,7 @@ class World:
         view = precedence.with_guests(
             self.ground.view(), self.precedence.guests if guests is None else guests
         )
-        return replace(view, names=self.cache.facts.keys() - closed) if closed else view
+        return replace(view, names=self.ground.all_but(frozenset(closed))) if closed else view
 
     def place(self, request: Request, guests: Guests | None = None) -> Plan | None:
         if self.ground.is_short(request):
