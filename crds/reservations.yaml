@@ -143,6 +143,9 @@ spec:
                   description: The UIDs of matching pods that were on those nodes before, and take none of it.
                   type: array
                   items: {type: string}
+                exclusive:
+                  description: No other pod that needs alignment may share a node until the room there is taken.
+                  type: boolean
                 within:
                   description: The UID of the reservation from whose room and quota this one is taken.
                   type: string

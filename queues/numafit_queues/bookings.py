@@ -12,6 +12,8 @@ from numafit_scheduler.reservations.keeps import Keep
 from numafit_scheduler.traits import Owner
 
 KIND = "Reservation"
+# In the year 9892. The API takes later times than Python can calculate with.
+_END_OF_TIME = 250e9
 
 
 class Booking(Struct, frozen=True):
@@ -88,7 +90,7 @@ def of(source: stored.Reservation) -> Booking:
         spec.queue,
         spec.selector,
         spec.duration_seconds,
-        spec.expires_at.timestamp() if spec.expires_at else None,
+        min(max(spec.expires_at.timestamp(), 0), _END_OF_TIME) if spec.expires_at else None,
         spec.job,
         source.status,
         keep,

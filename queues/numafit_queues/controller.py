@@ -47,6 +47,7 @@ class Controller:
         self._reporter = Reporter(world, self.sources, self._clerk, self._repairs, self.problem)
         self._is_new = self._is_behind = True
         self._is_stopping = False
+        self._roomless: set[str] = set()
         self._stands = (0, 0), -math.inf
         """The serials on which the last whole round began, and until when its outcome holds for those."""
 
@@ -118,6 +119,8 @@ class Controller:
 
     def _repair(self, now: float) -> set[str]:
         ledger, changed = self.world.ledger, self._repairs.check()
+        if self._repairs.broken:
+            self.world.precedence.update(now)
         for booking in self._repairs.due():
             is_free = not (
                 booking.id in self.runner.tasks or booking.id in ledger.grants or booking.is_deleted
@@ -139,7 +142,7 @@ class Controller:
         serials = ledger.serial, world.ground.serial
         if serials == self._stands[0] and now < self._stands[1]:
             return min(self._stands[1], world.precedence.lapses)
-        found = Round(world, now, self.runner.resting)
+        found = Round(world, now, self.runner.resting, self._roomless)
         until = math.inf
         try:
             for grant in found.decisions():
@@ -150,10 +153,19 @@ class Controller:
                     ledger.assume(grant)
                     self.runner.attend(grant.request.id, now)
                 if len(ledger.grants) >= _MOST_UNWRITTEN or clock > until:
+                    # Or constant change could keep the end of the lines from ever being reached.
+                    self._roomless = found.roomless
                     return now
         finally:
             found.close()
+            for id_ in found.faulty:
+                self.runner.rest(id_)
+                ledger.touch([id_])
         if changed := world.patience.review(found.blocked, now):
             ledger.changed_queues |= changed
+        if self._roomless:
+            # Some have not been tried on the cluster as it is now.
+            self._roomless = set()
+            return now
         self._stands = serials, world.patience.due
         return min(world.patience.due, world.precedence.lapses)

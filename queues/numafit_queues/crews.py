@@ -15,6 +15,7 @@ class Crews:
         self.waiting: dict[str, PodRecord] = {}
         """All pods that are ready to be scheduled, of a job or not."""
         self._labels = {kind.name_label for kind in config.kinds}
+        self._kinds = {kind.kind for kind in config.kinds}
         self._pods: dict[Tag, dict[str, PodRecord]] = {}
         self._on_change = on_change
 
@@ -34,8 +35,13 @@ class Crews:
                 self._on_change(tag)
 
     def of(self, job: Job) -> list[PodRecord]:
-        """An earlier job of its name may have left some."""
-        return [pod for pod in self._pods.get(job.tag, {}).values() if pod.created >= job.created]
+        """An earlier job of its name may have left some, and another kind may use the same label."""
+        others = self._kinds - {job.kind.kind}
+        return [
+            pod
+            for pod in self._pods.get(job.tag, {}).values()
+            if pod.created >= job.created and not (pod.traits.owner and pod.traits.owner.kind in others)
+        ]
 
     def tags(self, pod: PodRecord) -> list[Tag]:
         owner = pod.traits.owner
@@ -60,9 +66,16 @@ def still_to_place(job: Job, size: int, pods: Sequence[PodRecord]) -> int:
     """How many pods a released job is about to need room for. `size` is the most that it runs at once."""
     if job.is_deleted:
         return 0
-    if job.completions is None:
+    succeeded = max(job.succeeded, sum(pod.succeeded and not pod.terminating for pod in pods))
+    # A Job with no completions makes no more pods after its first success.
+    if job.kind is not JOB or (job.completions is None and succeeded):
         return sum(map(is_waiting, pods))
     # Its controller takes a second to follow one pod with the next.
-    succeeded = max(job.succeeded, sum(pod.succeeded and not pod.terminating for pod in pods))
+    wanted = size if job.completions is None else min(size, job.completions - succeeded)
     placed = sum(bool(pod.node) and not (pod.finished or pod.terminating) for pod in pods)
-    return max(min(size, job.completions - succeeded) - placed, 0)
+    return max(wanted - placed, 0)
+
+
+def is_spent(job: Job, pods: Sequence[PodRecord]) -> bool:
+    """For a job with no pod alive and none to come: it is sure to end. Another kind may retry a failure."""
+    return bool(pods) and not job.is_deleted and (job.kind is JOB or all(pod.succeeded for pod in pods))

@@ -23,7 +23,7 @@ def offer(world: World, request: Request) -> tuple[Keep, Plan] | None:
             continue
         if all(keep.shape_for(part.traits, part.demand) for part in request.parts):
             names = dict.fromkeys(name for name in keep.seats if name in cache.facts)
-            view = replace(world.ground.view(), names=names, keeps=frozenset([keep.uid]))
+            view = replace(world.ground.view(), names=names, seats_only=names, keeps=frozenset([keep.uid]))
             if plan := world.ground.place_within(request, view, keep.uid):
                 return keep, plan
     return None

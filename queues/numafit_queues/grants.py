@@ -61,6 +61,7 @@ def of(
         places=places(found),
         strangers=tuple(strangers(cache, request, (node for node, _ in found))),
         within=within,
+        exclusive=request.is_exclusive,
     )
     reference = request.reference
     metadata = stored.ReservationMetadata(reference.name, request.namespace, f"for {reference.uid}")

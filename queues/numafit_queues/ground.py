@@ -5,6 +5,7 @@ one of its pods may fit has changed.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 
 from msgspec import Struct
@@ -24,15 +25,16 @@ from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations import guard
 from numafit_scheduler.settings import Strategy
-from numafit_scheduler.traits import Term
+from numafit_scheduler.traits import Term, Traits
 
 _MOST_FAILURES = 50_000
+_NEIGHBOURS_KEPT = 1024
 
 
 class _Failure(Struct, frozen=True):
     serial: int
-    minds_pods: bool
-    """It may be due to pods on other nodes."""
+    terms: tuple[Term, ...] | None
+    """Its own rules about other pods. None if no pod on another node can be the cause."""
 
 
 class _Takers(Struct, frozen=True):
@@ -66,6 +68,7 @@ class Ground:
         self._repelling: tuple[int, set[Term]] = 0, set()
         self._open: tuple[int, frozenset[str], Set[str]] = 0, frozenset(), frozenset()
         self._failures: dict[Hashable, _Failure] = {}
+        self._neighbours: deque[tuple[int, Traits | None]] = deque(maxlen=_NEIGHBOURS_KEPT)
         self._berths = Berths(cache, self._free, self.changed_since)
 
     def node_changed(self, name: str) -> None:
@@ -73,6 +76,11 @@ class Ground:
         self._changes.pop(name, None)
         self._changes[name] = self.serial
         self._stale.add(name)
+
+    def neighbour_changed(self, pod: Traits | None) -> None:
+        """Such a pod has come to a node or left it. None for a change that may bear on any affinity."""
+        self.serial += 1
+        self._neighbours.append((self.serial, pod))
 
     def changed_since(self, serial: int) -> Iterator[str]:
         recent = itertools.takewhile(lambda change: change[1] > serial, reversed(self._changes.items()))
@@ -119,15 +127,22 @@ class Ground:
             self._failures[key] = replace(failure, serial=self.serial)
             return None
         planner = self.planner(request)
-        plan = self._plan(
-            request, planner, view if is_reserved else view.within(self._candidates(request, view))
-        )
+        view = view if is_reserved else self.fitted(request, view.within(self._candidates(request, view)))
+        plan = self._plan(request, planner, view)
         if plan is None:
             if len(self._failures) >= _MOST_FAILURES:
                 del self._failures[next(iter(self._failures))]
-            minds_pods = not planner.terms.census.is_idle or bool(request.group.resources)
-            self._failures[key] = _Failure(self.serial, minds_pods)
+            terms = tuple(term for kind in planner.kinds for term in kind.terms)
+            self._failures[key] = _Failure(self.serial, None if planner.terms.census.is_idle else terms)
         return plan
+
+    def fitted(self, request: Request, view: Survey) -> Survey:
+        """With what a request needs so that its pods find the room as it was planned."""
+        if request.is_exclusive:
+            reserved = self.cache.keeps.by_node
+            shared = {*view.expected, *(n for n in reserved if any(guard.vacancies(view, n).blocks()))}
+            view = view.within(dict.fromkeys(name for name in view.names if name not in shared))
+        return replace(view, any_order=not request.is_gang and len({p.demand for p in request.parts}) > 1)
 
     def why_not(self, request: Request, view: Survey) -> str:
         """For a request that has no place."""
@@ -135,7 +150,7 @@ class Ground:
             return self._worded(*short)
         planner = self.planner(request)
         group = replace(request.group, minimum=request.size, roles=())
-        found = shortfall.of_room(rosters.of(group, request.pods()), planner, view)
+        found = shortfall.of_room(rosters.of(group, request.pods()), planner, self.fitted(request, view))
         return "; ".join(each.cause.removeprefix("room for none; ") for each in found)
 
     def _plan(self, request: Request, planner: Planner, view: Survey) -> Plan | None:
@@ -148,10 +163,28 @@ class Ground:
         return planner.plan(view)
 
     def _has_news(self, request: Request, view: Survey, failure: _Failure) -> bool:
-        if failure.minds_pods:
-            return failure.serial != self.serial
+        if failure.serial == self.serial:
+            return False
+        if request.group.resources or (
+            failure.terms is not None and self._has_new_neighbours(request, failure)
+        ):
+            return True
         names = [name for name in self.changed_since(failure.serial) if name in view.names]
         return any(view.ceilings(part.demand, names) for part in request.parts)
+
+    def _has_new_neighbours(self, request: Request, failure: _Failure) -> bool:
+        recent = [
+            pod
+            for _, pod in itertools.takewhile(
+                lambda each: each[0] > failure.serial, reversed(self._neighbours)
+            )
+        ]
+        return len(recent) == _NEIGHBOURS_KEPT or any(
+            pod is None
+            or any(term.covers(pod) for term in failure.terms or ())
+            or any(term.covers(part.traits) for term in pod.repels for part in request.parts)
+            for pod in recent
+        )
 
     def _candidates(self, request: Request, view: Survey) -> Mapping[str, None]:
         """Sorted, so that a plan does not depend on the order of events."""

@@ -42,7 +42,7 @@ class Job(Struct, frozen=True):
     selector: LabelSelector
     pod_sets: tuple[PodSet, ...] = ()
     completions: int | None = None
-    """Known only for a batch/v1 Job, as is `succeeded`."""
+    """How many of its pods are to succeed. Known only for a batch/v1 Job, as is `succeeded`."""
     succeeded: int = 0
     problem: str | None = None
     is_paused: bool = False
@@ -120,7 +120,7 @@ def of(kind: Kind, stored: Stored) -> Job:
         job,
         pod_sets=sets,
         selector=msgspec.convert(_at(document, "spec.selector") or {}, LabelSelector),
-        completions=_at(document, "spec.completions"),
+        completions=_completions(document),
         succeeded=_at(document, "status.succeeded") or 0,
     )
 
@@ -144,6 +144,14 @@ def _at(document: Any, path: str) -> Any:
     for name in path.split("."):
         document = document.get(name) if isinstance(document, dict) else None
     return document
+
+
+def _completions(document: object) -> int | None:
+    """An index that has failed for good gets no other pod."""
+    if (completions := _at(document, "spec.completions")) is None:
+        return None
+    runs = (each.split("-") for each in (_at(document, "status.failedIndexes") or "").split(",") if each)
+    return int(completions) - sum(int(run[-1]) - int(run[0]) + 1 for run in runs)
 
 
 def _has_ended(kind: Kind, conditions: object) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
@@ -9,6 +10,8 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from numafit import eligibility
+from numafit.demand import Amounts
 from numafit_queues import crews, requests
 from numafit_queues.bookings import Booking
 from numafit_queues.config import Config
@@ -21,6 +24,8 @@ from numafit_scheduler.cache import Cache
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations import stored
 from numafit_scheduler.reservations.keeps import Keep
+
+log = logging.getLogger(__name__)
 
 _RANK = attrgetter("rank")
 _UNREACHABLE = "node.kubernetes.io/unreachable"
@@ -44,6 +49,12 @@ class Entry(Struct, frozen=True):
     phase: Phase
     within: str | None = None
     """The id of the reservation whose quota it uses."""
+    taken: Amounts | None = None
+    """In the place of the request's charge, where its pods have something else."""
+
+    @property
+    def charge(self) -> Amounts:
+        return self.request.charge if self.taken is None else self.taken
 
 
 class Grant(Struct, frozen=True):
@@ -79,7 +90,7 @@ class Ledger:
         self.serial = 0
         """Grows with every change to an entry, or to a queue's spec."""
         self._cache, self._on_change = cache, on_change
-        self._tagged: dict[Tag, str] = {}
+        self._tagged: dict[Tag, set[str]] = {}
         self._touched: set[str] = set()
         self._outdated: set[str] = set()
         self._used: dict[str, tuple[Counter[str], Counter[str]]] = {}
@@ -96,10 +107,12 @@ class Ledger:
     def on_job(self, old: Job | None, new: Job | None) -> None:
         if old:
             del self.jobs[old.id]
-            if self._tagged.get(old.tag) == old.id:
+            self._tagged[old.tag].remove(old.id)
+            if not self._tagged[old.tag]:
                 del self._tagged[old.tag]
         if new:
-            self.jobs[new.id], self._tagged[new.tag] = new, new.id
+            self.jobs[new.id] = new
+            self._tagged.setdefault(new.tag, set()).add(new.id)
         self.outdate(each.id for each in (old, new) if each)
 
     def on_booking(self, old: Booking | None, new: Booking | None) -> None:
@@ -140,7 +153,11 @@ class Ledger:
         self._outdated, self._touched = set(), set()
         for id_ in touched:
             known = self.entries.get(id_)
-            self._enter(id_, known.request if known and id_ not in outdated else self._request(id_))
+            try:
+                self._enter(id_, known.request if known and id_ not in outdated else self._request(id_))
+            # One odd object must not cost the others their queue.
+            except Exception:
+                log.exception("cannot read a job or reservation", extra={"object": id_})
         return touched
 
     def knows(self, tag: Tag) -> bool:
@@ -163,20 +180,21 @@ class Ledger:
         return self._used[queue]
 
     def _on_tag(self, tag: Tag) -> None:
-        if id_ := self._tagged.get(tag):
-            self.touch([id_])
+        if ids := self._tagged.get(tag):
+            self.touch(ids)
 
     def _request(self, id_: str) -> Request | None:
         if job := self.jobs.get(id_):
             return None if job.has_ended else requests.of_job(job, self.defaults)
         booking = self.bookings.get(id_)
-        if booking is None or booking.job or booking.status.phase == stored.EXPIRED:
+        if booking is None or booking.job or booking.is_deleted or booking.status.phase == stored.EXPIRED:
             return None
         return requests.of_booking(booking, self.defaults)
 
     def _enter(self, id_: str, request: Request | None) -> None:
         self.owed.pop(id_, None)
-        old, new = self.entries.pop(id_, None), self._entry(id_, request) if request else None
+        new = self._entry(id_, request) if request else None
+        old = self.entries.pop(id_, None)
         if new:
             self.entries[id_] = new
         if old != new:
@@ -219,14 +237,19 @@ class Ledger:
         if grant or booking:
             return Entry(request, Phase.STARTING, within)
         pods = self.crews.of(job)
-        has_pods = any(map(self._is_alive, pods))
+        alive = list(filter(self._is_alive, pods))
+        # Its owner can change the spec and the label at once, while the pods take their time to go.
+        taken = eligibility.summed(pod.demand for pod in alive if pod.node)
         if job.is_suspended:
-            if has_pods:
-                return Entry(request, Phase.STOPPING, within)
+            if alive:
+                is_barred = job.queue in self.queues and not self.queues[job.queue].is_open_to(job.namespace)
+                return Entry(request, Phase.STOPPING, within, () if is_barred else tuple(taken.items()))
             return None if job.is_deleted else Entry(request, Phase.WAITING)
         if owed := crews.still_to_place(job, request.size, pods):
             self.owed[id_] = owed
-        return Entry(request, Phase.ENDING if pods and not (has_pods or owed) else Phase.RUNNING, within)
+        phase = Phase.ENDING if not (alive or owed) and crews.is_spent(job, pods) else Phase.RUNNING
+        charge = Counter(dict(request.charge))
+        return Entry(request, phase, within, tuple((taken | charge).items()) if taken - charge else None)
 
     def _is_alive(self, pod: PodRecord) -> bool:
         """On a node that is lost, a pod can be terminating for ever."""
@@ -244,7 +267,7 @@ def _summed(entries: Mapping[str, Entry]) -> Counter[str]:
         parent = entries.get(each.within or "")
         is_within = parent is not None and parent.phase is Phase.HELD
         tally = drawn.setdefault(each.within or "", Counter()) if is_within else sums
-        for name, amount in each.request.charge:
+        for name, amount in each.charge:
             tally[name] += amount
     for id_, tally in drawn.items():
         sums.update(tally - Counter(dict(entries[id_].request.charge)))

@@ -1,11 +1,12 @@
 """Keeps small jobs from passing a large one for ever.
 
-Once a queue's first job has waited out its patience, those behind must leave it quota. One such job at a time
-also has nodes kept for it.
+Once a queue's first job has waited out its patience, those behind must leave it quota. One job at a time
+has nodes kept for it: such a one, or one that is passed while its queue has less than its share.
 """
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,6 +28,8 @@ class Blocked(Struct, frozen=True):
     queue: Queue
     request: Request
     has_quota: bool
+    is_owed: bool = False
+    """Even with it, its queue would have less for its weight than another that waits."""
 
 
 class Patience:
@@ -37,6 +40,7 @@ class Patience:
         """When to review, even if nothing changes."""
         self._ledger, self._ground = ledger, ground
         self._searches_from: dict[str, float] = {}
+        self._overtaken: set[str] = set()
         self._hopeless: dict[Shape, tuple[float, Request]] = {}
         """Those that would not fit whichever pods ended, and until when that is believed."""
 
@@ -52,32 +56,34 @@ class Patience:
         return bool(first and first.pressing and first.uid == request.reference.uid)
 
     def keeps(self, request: Request) -> bool:
-        return self.presses(request) and bool(self.firsts[request.queue].nodes)
+        """The kept nodes are open to it. Those that are kept for a queue's share are for all its jobs."""
+        first = self.firsts.get(request.queue)
+        return bool(first and first.nodes and (first.uid == request.reference.uid or not first.pressing))
 
     def kept(self) -> set[str]:
         return {name for first in self.firsts.values() for name in first.nodes}
+
+    def overtake(self, request: Request) -> None:
+        """Room that it could not use has gone to a queue with a lesser claim."""
+        if not self.keeps(request):
+            self._overtaken.add(request.reference.uid)
 
     def review(self, blocked: Sequence[Blocked], now: float) -> set[str]:
         """`blocked` has the queues in their fair order. Returns those for which anything has changed."""
         has_searched = self._doubt_one(now)
         firsts = {each.queue.name: self._continued(each, now) for each in blocked}
         self._searches_from = {first.uid: self._searches_from.get(first.uid, 0) for first in firsts.values()}
-        # Nodes go only to the queue that has the best claim to room, and stay with it.
-        hopeful = (
-            each.queue.name for each in blocked if each.has_quota and not self.is_hopeless(each.request)
-        )
-        keeper = next((name for name, first in firsts.items() if first.nodes), None) or next(hopeful, None)
+        self._overtaken &= {each.request.reference.uid for each in blocked if each.is_owed}
+        hopeful = [
+            each for each in blocked if each.queue.patience_seconds and not self.is_hopeless(each.request)
+        ]
+        keeper = self._keeper([each for each in hopeful if each.has_quota], firsts, now)
         self.due = (
             now if has_searched else min((until for until, _ in self._hopeless.values()), default=math.inf)
         )
-        for each in blocked:
+        for each in hopeful:
             name, first = each.queue.name, firsts[each.queue.name]
-            if not each.queue.patience_seconds or self.is_hopeless(each.request):
-                continue
-            if first.pressing and name != keeper:
-                continue
-            again = self._searches_from[first.uid] if first.nodes else 0
-            due = max(first.since.timestamp() + each.queue.patience_seconds, again)
+            due = self._next_search(each, first, keeps=name == keeper)
             if due <= now and not has_searched:
                 firsts[name], has_searched = self._search(each, first, now, keeps=name == keeper), True
             self.due = min(self.due, due)
@@ -85,22 +91,48 @@ class Patience:
         self._set(firsts)
         return changed
 
+    def _keeper(self, able: Sequence[Blocked], firsts: Mapping[str, First], now: float) -> str | None:
+        """Nodes stay with the queue that has them. Else they go to the best claim."""
+        claims = itertools.chain(
+            (each for each in able if firsts[each.queue.name].nodes),
+            (each for each in able[:1] if _impatient_from(each, firsts[each.queue.name]) <= now),
+            (each for each in able if each.request.reference.uid in self._overtaken),
+            able,
+        )
+        return next((each.queue.name for each in claims), None)
+
+    def _next_search(self, blocked: Blocked, first: First, *, keeps: bool) -> float:
+        if keeps and first.uid in self._overtaken:
+            return 0
+        if not first.pressing:
+            return _impatient_from(blocked, first)
+        if not keeps:
+            return math.inf
+        return self._searches_from[first.uid] if first.nodes else 0
+
     def _continued(self, blocked: Blocked, now: float) -> First:
         first, uid = self.firsts.get(blocked.queue.name), blocked.request.reference.uid
         if first is None or first.uid != uid:
-            return First(uid, grants.moment(math.ceil(now)))
-        if not blocked.queue.patience_seconds:
+            # The last may have started elsewhere. Nodes that are half drained must not fill up again.
+            nodes = first.nodes if first and blocked.is_owed else ()
+            self._overtaken.update([uid] if nodes else ())
+            first = First(uid, grants.moment(math.ceil(now)), nodes=nodes)
+        if not blocked.queue.patience_seconds or self.is_hopeless(blocked.request):
             return First(uid, first.since)
-        return first if blocked.has_quota else replace(first, nodes=())
+        return (
+            first if blocked.has_quota and (first.pressing or blocked.is_owed) else replace(first, nodes=())
+        )
 
     def _search(self, blocked: Blocked, first: First, now: float, *, keeps: bool) -> First:
+        if keeps:
+            self._overtaken.discard(first.uid)
         later = now + max(blocked.queue.patience_seconds, _LEAST_PAUSE_SECONDS)
         if (found := self._clearance(blocked.request)) is None:
             self._hopeless[blocked.request.shape] = later, blocked.request
             return First(first.uid, first.since)
         self._searches_from[first.uid] = later
         nodes = tuple(sorted({slot.node for slot in found.plan})) if keeps else ()
-        return replace(first, pressing=True, nodes=nodes)
+        return replace(first, pressing=_impatient_from(blocked, first) <= now, nodes=nodes)
 
     def _doubt_one(self, now: float) -> bool:
         """Returns whether a hopeless shape was due for another look."""
@@ -115,13 +147,26 @@ class Patience:
         return False
 
     def _clearance(self, request: Request) -> victims.Clearance | None:
+        keeps = self._ground.cache.keeps
+        # Jobs that are starting will end too.
+        holds = [keep for each in keeps.by_namespace.values() for keep in each.values() if keep.is_for_job]
         view = survey.after_departures(self._ground.view())
         # Nobody is evicted, so only pods that end by themselves are worth waiting for.
         ending = [unit for unit in victims.passing(view, None) if not unit.pods[0].traits.restarts]
-        return victims.find(self._ground.planner(request), view, ending)
+        with keeps.without(holds):
+            return victims.find(self._ground.planner(request), self._ground.fitted(request, view), ending)
 
     def _set(self, firsts: dict[str, First]) -> None:
-        before = self.kept()
+        def terms() -> set[tuple[str, str, bool]]:
+            return {
+                (name, first.uid, first.pressing) for first in self.firsts.values() for name in first.nodes
+            }
+
+        before = terms()
         self.firsts = firsts
-        for name in before ^ self.kept():
+        for name, _, _ in before ^ terms():
             self._ground.node_changed(name)
+
+
+def _impatient_from(blocked: Blocked, first: First) -> float:
+    return first.since.timestamp() + blocked.queue.patience_seconds

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from numafit.demand import Demand
 from numafit_queues import crews, requests
+from numafit_queues.config import JOB
 from numafit_queues.ground import Ground
 from numafit_queues.ledger import Ledger
 from numafit_queues.requests import Part, Request
@@ -19,7 +20,6 @@ from numafit_scheduler.gangs import group as groups
 from numafit_scheduler.gangs import survey
 from numafit_scheduler.gangs.group import Source
 from numafit_scheduler.gangs.planner import Plan
-from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.objects import PodRecord
 
 # A pod that has had room for this long is waiting for something else.
@@ -28,10 +28,6 @@ _MOST_OWED = 256
 _MOST_OUTRANKING = 16
 
 Guests = dict[str, list[Demand]]
-
-
-def with_guests(view: Survey, guests: Mapping[str, Sequence[Demand]]) -> Survey:
-    return replace(survey.of(view.cache, guests=guests), names=view.names, keeps=view.keeps)
 
 
 def invite(guests: Guests, plan: Plan) -> None:
@@ -71,7 +67,7 @@ class Precedence:
                     break
                 # What is free depends on the guests before it, so their number tells askers apart.
                 asker = "owed", sum(map(len, guests.values()))
-                if plan := self._ground.place(request, with_guests(self._ground.view(), guests), asker):
+                if plan := self._ground.place(request, replace(self._ground.view(), expected=guests), asker):
                     invite(guests, plan)
                 else:
                     futile.add(request.shape)
@@ -82,7 +78,7 @@ class Precedence:
     def _next_pods(self, id_: str) -> Iterator[Part]:
         ledger = self._ledger
         job, request = ledger.jobs[id_], ledger.entries[id_].request
-        if job.completions is None:
+        if job.kind is not JOB:
             return map(requests.part_of, filter(crews.is_waiting, ledger.crews.of(job)))
         parts = () if request.problem else request.parts
         return (replace(part, count=1) for part in parts for _ in range(ledger.owed[id_]))

@@ -114,10 +114,10 @@ class Judge:
         if world.place(request):
             return Reason(Code.READY, "it has quota and a place")
         view, plain = world.view(request), world.ground.view()
-        if (view.guests or len(view.names) < len(plain.names)) and world.ground.place(
+        if (view.expected or len(view.names) < len(plain.names)) and world.ground.place(
             request, plain, "plain"
         ):
-            kept = "a job that has waited long" if world.patience.kept() else "pods that are waiting already"
+            kept = "a job with a better claim" if world.patience.kept() else "pods that are waiting already"
             return Reason(Code.ROOM, f"the room that it would fit in is kept for {kept}")
         return Reason(Code.ROOM, world.ground.why_not(request, plain))
 

@@ -39,18 +39,18 @@ class Repairs:
         return changed
 
     def due(self) -> Iterator[Booking]:
-        """Each at most once for a state of the cluster. The youngest moves first."""
+        """Those that `move` has not tried on the cluster as it is. The youngest moves first."""
         ids = {id_ for each in self.broken.values() for id_ in each}
         self._tried = {id_: serial for id_, serial in self._tried.items() if id_ in ids}
         bookings = [each for id_ in ids if (each := self._world.ledger.bookings.get(id_))]
         for booking in sorted(bookings, key=lambda each: (each.created, each.id), reverse=True):
             if self._tried.get(booking.id) != self._world.ground.serial:
                 yield booking
-                self._tried[booking.id] = self._world.ground.serial
 
     def move(self, booking: Booking, now: float) -> Grant | None:
         """The seats that are taken stay where they are."""
         world, keep, entry = self._world, booking.keep, self._world.ledger.entries.get(booking.id)
+        self._tried[booking.id] = world.ground.serial
         if not (keep and entry) or entry.request.problem or len(entry.request.parts) != len(keep.shapes):
             return None
         taken, vacant = self._seats(keep)
@@ -62,11 +62,8 @@ class Repairs:
             for pod in books[name].pods.values()
             if pod.uid not in keep.strangers and keep.shape_for(pod.traits, pod.demand)
         ]
-        world.cache.keeps.remove(keep)
-        try:
-            plan = world.ground.planner(wanted, bound).plan(world.view(wanted))
-        finally:
-            world.cache.keeps.add(keep)
+        with world.cache.keeps.without([keep]):
+            plan = world.ground.planner(wanted, bound).plan(world.ground.fitted(wanted, world.view(wanted)))
         if plan is None:
             return None
         grant = grants.of(world.cache, entry.request, [*taken, *grants.spots(plan)], now, keep.expires)
@@ -103,6 +100,5 @@ class Repairs:
             booking.id
             for booking in bookings
             for seat in guard.vacancies.seats[booking.uid]
-            if not (is_intact and node)
-            or eligibility.excluded(booking.status.templates[seat.pod_set].spec, node)
+            if not (is_intact and node) or eligibility.excluded(seat.spec, node)
         }

@@ -66,6 +66,14 @@ class Request(Struct, frozen=True):
     problem: str | None = None
     is_paused: bool = False
     not_before: float = 0.0
+    is_gang: bool = True
+    """All its pods are members of one, and so are bound in the order that was planned."""
+
+    @property
+    def is_exclusive(self) -> bool:
+        """It matters which devices the kubelet gives its pods, and any pod before them changes that."""
+        wishes = self.group.wishes
+        return wishes.same_rails or (wishes.required and wishes.level in (groups.NUMA, groups.SWITCH))
 
     @property
     def id(self) -> str:
@@ -98,13 +106,13 @@ class Request(Struct, frozen=True):
     def cut_to(self, counts: Sequence[int]) -> "Request":
         """With so many pods in each part, and the same charge."""
         parts = tuple(replace(part, count=count) for part, count in zip(self.parts, counts, strict=True))
-        return replace(self, parts=parts, shape=_shape(parts, self.charge, self.group))
+        return replace(self, parts=parts, shape=_shape(parts, self.charge, self.group, self.is_gang))
 
 
 def of_job(job: Job, defaults: Defaults) -> Request:
     request = replace(_request(job, defaults), is_paused=job.is_paused, not_before=job.not_before)
-    if job.completions is not None and job.succeeded and request.parts:
-        return request.cut_to([max(min(request.size, job.completions - job.succeeded), 1)])
+    if job.completions is not None and request.parts and job.completions - job.succeeded < request.size:
+        return request.cut_to([max(job.completions - job.succeeded, 1)])
     return request
 
 
@@ -145,6 +153,7 @@ def _request(source: Job | Booking, defaults: Defaults) -> Request:
         except InputError as error:
             problems.append(str(error))
     group, charge = _group(source, defaults), total(parts)
+    is_gang = all(groups.membership(namespace, each.labels, each.annotations, None) for each in pod_sets)
     return Request(
         namespace,
         source.reference,
@@ -154,9 +163,10 @@ def _request(source: Job | Booking, defaults: Defaults) -> Request:
         charge,
         group,
         max((part.traits.priority for part in parts), default=0),
-        _shape(parts, charge, group),
+        _shape(parts, charge, group, is_gang),
         source.selector,
         next(filter(None, (*problems, group.problem)), None),
+        is_gang=is_gang,
     )
 
 
@@ -185,13 +195,15 @@ def _group(source: Job | Booking, defaults: Defaults) -> Group:
     return _LOOSE
 
 
-def _shape(parts: Iterable[Part], charge: Amounts, group: Group) -> Shape:
+def _shape(parts: Iterable[Part], charge: Amounts, group: Group, is_gang: bool = True) -> Shape:
     def rules(part: Part) -> Hashable:
         spec = part.wish.spec
         return part.count, part.demand, part.wish.node_rules, spec.node_name, part.traits.ports, _ties(part)
 
     priorities = tuple(part.traits.priority for part in parts)
-    return shared(Shape((charge, group.wishes, group.roles, group.resources, priorities, *map(rules, parts))))
+    return shared(
+        Shape((charge, is_gang, group.wishes, group.roles, group.resources, priorities, *map(rules, parts)))
+    )
 
 
 def _ties(part: Part) -> Hashable:

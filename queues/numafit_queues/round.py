@@ -1,9 +1,12 @@
 """Decides who starts: queues take turns by their shares, and each goes through its line."""
 
 import heapq
+import logging
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
+
+from msgspec.structs import replace
 
 from numafit_queues import drawing, grants, precedence, reasons, shares
 from numafit_queues.ledger import Grant, Phase
@@ -13,17 +16,27 @@ from numafit_queues.requests import Request, Shape
 from numafit_queues.world import World
 from numafit_scheduler.gangs.planner import Plan
 
+log = logging.getLogger(__name__)
+
 
 class Round:
-    """One pass over the lines. `resting` has the ids of those that are not to be tried now."""
+    """One pass over the lines. `resting` has the ids of those that are not to be tried now.
 
-    def __init__(self, world: World, now: float, resting: Container[str] = ()) -> None:
+    `roomless` has the ids of those that an earlier round, which was broken off, had planned for in vain.
+    """
+
+    def __init__(
+        self, world: World, now: float, resting: Container[str] = (), roomless: Iterable[str] = ()
+    ) -> None:
+        self.roomless = set(roomless)
+        self.faulty: list[str] = []
+        """The ids of those that brought out a fault of ours."""
         self.blocked: list[Blocked] = []
         """Once `decisions` has ended. In the fair order."""
         self._world, self._now, self._resting = world, now, resting
         self._capacity = world.contested()
         self._guests = {name: list(each) for name, each in world.precedence.guests.items()}
-        self._roomless: set[Shape] = set()
+        self._short: set[Shape] = set()
         self._expected: set[str] = set()
         """The nodes of jobs that only wait for an ended one to give its quota back."""
 
@@ -40,14 +53,29 @@ class Round:
             for grant in searches[name]:
                 yield grant
                 if grant:
+                    self._note_overtaking(queues[name])
                     heapq.heappush(turns, self._turn(queues[name]))
                     break
-        self.blocked.sort(key=lambda each: self._turn(each.queue))
+        turn_of = {queue.name: self._turn(queue) for queue in waiting}
+        most = max((turn[0] for name, turn in turn_of.items() if name in lines), default=Fraction(0))
+        self.blocked.sort(key=lambda each: turn_of[each.queue.name])
+        self.blocked = [replace(each, is_owed=self._share_with(each) < most) for each in self.blocked]
 
     def close(self) -> None:
         """What failed for want of nodes that were kept in this round alone is to be tried again."""
         for name in self._expected:
             self._world.ground.node_changed(name)
+
+    def _share_with(self, blocked: Blocked) -> Fraction:
+        """For its weight, once that request has started."""
+        queue = blocked.queue
+        used = reasons.leaving_room(self._world.ledger.occupied(queue.name), blocked.request)
+        return shares.share(used, self._capacity) / queue.weight
+
+    def _note_overtaking(self, winner: Queue) -> None:
+        for each in self.blocked:
+            if each.has_quota and each.queue is not winner:
+                self._world.patience.overtake(each.request)
 
     def _turn(self, queue: Queue) -> tuple[Fraction, int, str, str]:
         """Of equals, the heavier goes first, and then the one whose first job is older."""
@@ -83,8 +111,8 @@ class Round:
             ahead = first if first and patience.presses(first) else None
             plans = world.ground.plans
             has_quota = self._has_quota(queue, ledger.used(queue.name), request, ahead)
-            if has_quota and (plan := self._place(request)):
-                yield self._grant(queue, request, plan)
+            if has_quota and (grant := self._try(queue, request)):
+                yield grant
                 continue
             if not has_quota and self._expect(queue, request, ahead):
                 # Or those behind it would take the quota that it is about to get.
@@ -95,10 +123,21 @@ class Round:
             if first is None and (queue.is_strict or not patience.is_hopeless(request)):
                 first = request
                 self.blocked.append(Blocked(queue, request, has_quota))
+            if world.ground.plans != plans:
+                self.roomless.add(request.id)
+                yield None
             if queue.is_strict:
                 return
-            if world.ground.plans != plans:
-                yield None
+
+    def _try(self, queue: Queue, request: Request) -> Grant | None:
+        try:
+            plan = self._place(request)
+            return self._grant(queue, request, plan) if plan else None
+        # One odd request must not cost the others their queue.
+        except Exception:
+            log.exception("cannot plan", extra={"object": request.title})
+            self.faulty.append(request.id)
+            return None
 
     def _has_quota(
         self, queue: Queue, used: Mapping[str, int], request: Request, ahead: Request | None
@@ -106,10 +145,10 @@ class Round:
         return not shares.lack(queue, reasons.leaving_room(used, ahead) if ahead else used, request.charge)
 
     def _place(self, request: Request) -> Plan | None:
-        if request.shape in self._roomless:
+        if request.shape in self._short or request.id in self.roomless:
             return None
         if self._world.ground.is_short(request):
-            self._roomless.add(request.shape)
+            self._short.add(request.shape)
             return None
         return self._world.place(request, self._guests)
 

@@ -70,7 +70,7 @@ class Runner:
             self._failures.pop(id_, None)
         if due.step is Step.WITHDRAW:
             if self._failures.pop(id_, None):
-                self._rest(id_)
+                self.rest(id_)
             self._world.ledger.withdraw(id_)
         elif due.step:
             self.tasks[id_] = task = asyncio.create_task(self._run(id_, due.step, case))
@@ -89,8 +89,12 @@ class Runner:
         queue = ledger.queues.get(job.queue)
         # The use has its own charge in it already.
         own = tuple((resource, 0) for resource, _ in entry.request.charge)
+        # A reservation keeps its quota when the queue's is lowered, and so do the jobs that use it.
+        is_drawn = entry.within in ledger.charged.get(job.queue, ())
         is_allowed = bool(
-            queue and queue.is_open_to(job.namespace) and not shares.lack(queue, ledger.used(queue.name), own)
+            queue
+            and queue.is_open_to(job.namespace)
+            and (is_drawn or not shares.lack(queue, ledger.used(queue.name), own))
         )
         return replace(
             case,
@@ -108,7 +112,7 @@ class Runner:
         self.resting.pop(id_, None)
         self._refused.discard(id_)
 
-    def _rest(self, id_: str) -> None:
+    def rest(self, id_: str) -> None:
         """So that one job that cannot be started neither keeps room nor makes us spin."""
         self.resting[id_] = time.time() + min(2.0 ** min(self._rests[id_], 10) - 1, _LONGEST_REST_SECONDS)
         self._rests[id_] += 1
@@ -137,7 +141,7 @@ class Runner:
         if not is_transient and step in (Step.HOLD, Step.RELEASE) and case.request:
             if step is Step.HOLD:
                 self._world.ledger.withdraw(id_)
-                self._rest(id_)
+                self.rest(id_)
             else:
                 self._refused.add(id_)
             self._clerk.tell(case.request, "NotReleased", f"it will be tried again: {error}", warning=True)
@@ -172,7 +176,7 @@ class Runner:
                 fields = {"allowed": case.is_allowed, "intact": case.is_intact, "reservation": booking.path}
                 log.warning("a place was held in vain", extra=fields)
                 self._refused.discard(id_)
-                self._rest(id_)
+                self.rest(id_)
 
     async def _set_status(self, case: Case, status: stored.Status) -> None:
         assert case.booking

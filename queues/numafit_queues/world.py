@@ -8,7 +8,7 @@ from fractions import Fraction
 from msgspec.structs import replace
 
 from numafit.eligibility import NodeFacts
-from numafit_queues import precedence, shares
+from numafit_queues import shares
 from numafit_queues.defaults import LimitRange, PriorityClass, RuntimeClass
 from numafit_queues.ground import Ground
 from numafit_queues.ledger import Ledger, Phase
@@ -40,6 +40,7 @@ class World:
         self.capacity.subtract(old.allocatable if old else {})
         self.capacity.update(new.allocatable if new else {})
         if either := new or old:
+            self.ground.neighbour_changed(None)
             self._node_changed(either.name)
         if old and not (new and new.taints == old.taints):
             charged = (pair for each in self.ledger.charged.values() for pair in each.items())
@@ -48,6 +49,13 @@ class World:
     def on_pod(self, old: PodRecord | None, new: PodRecord | None) -> None:
         self.cache.on_pod(old, new)
         self.ledger.crews.on_pod(old, new)
+        before, after = (
+            (p.traits, p.terminating) if p and p.node and not p.finished else None for p in (old, new)
+        )
+        if before != after:
+            for traits, _ in filter(None, (before, after)):
+                self.ground.neighbour_changed(traits)
+            self._on_change()
         if any(pod and (pod.wish or pod.terminating) for pod in (old, new)):
             self._on_change()
 
@@ -92,9 +100,7 @@ class World:
         closed = self.precedence.closed_to(request.priority)
         if not self.patience.keeps(request):
             closed |= self.patience.kept()
-        view = precedence.with_guests(
-            self.ground.view(), self.precedence.guests if guests is None else guests
-        )
+        view = replace(self.ground.view(), expected=self.precedence.guests if guests is None else guests)
         return replace(view, names=self.ground.all_but(frozenset(closed))) if closed else view
 
     def place(self, request: Request, guests: Guests | None = None) -> Plan | None:

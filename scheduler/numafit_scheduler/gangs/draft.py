@@ -17,7 +17,8 @@ from numafit_scheduler.gangs.neighbours import Census, Neighbours
 from numafit_scheduler.gangs.spots import Spot
 from numafit_scheduler.gangs.survey import Survey
 from numafit_scheduler.index import Likeness, strictly
-from numafit_scheduler.reservations.guard import RESERVED, Guard
+from numafit_scheduler.reservations import guard
+from numafit_scheduler.reservations.guard import Guard
 
 _UNSURE = "what it gets there depends on the kubelet's random choices"
 _PARTS = {NUMA: "NUMA zone", SWITCH: "PCIe switch"}
@@ -60,7 +61,7 @@ class _Bench:
     def __init__(self, view: Survey, name: str, *, by_locality: bool) -> None:
         self.requested = dict(view.requested(name))
         self.ports: list[Port] = []
-        self.guard = Guard(view, name) if name in view.cache.keeps.by_node else None
+        self.guard = Guard(view, name) if guard.is_needed(view, name) else None
         self._view, self._name, self._by_locality = view, name, by_locality
         self._states: Sequence[Likeness] | None = None
         self._unapplied: Demand | None = None
@@ -117,7 +118,7 @@ class Draft:
         if objection := self._port_in_use(kind, name, bench) or self._refusal(kind, name, bench):
             return objection
         if bench.guard and not bench.guard.allows(kind.traits, kind.demand):
-            return RESERVED
+            return bench.guard.objection()
         spot = Spot()
         if self._wishes.same_rails or self._minds_parts:
             if (found := self._spot(kind, bench)) is None:

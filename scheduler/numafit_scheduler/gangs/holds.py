@@ -8,6 +8,7 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from numafit import eligibility
 from numafit.demand import Demand
@@ -59,10 +60,10 @@ class Holds(dict[Key, Hold]):
         key = roster.group.key
         others = [hold for other, hold in self.items() if other != key and hold.bars(roster)]
         if key.source is not Source.POD:
-            # Nodes are kept in vain where a Reservation has the room.
-            own = reserved_for(cache, roster.waiting)
-            kept = (hold.rooms.keys() - (() if hold.purpose is Purpose.LAUNCH else own) for hold in others)
-            return survey.of(cache, set[str]().union(*kept))
+            kept = {name for hold in others for name in hold.rooms}
+            # What a Reservation has there is not what those nodes are kept for.
+            own = (reserved_for(cache, roster.waiting) & kept) - self.launching(key) if kept else set()
+            return replace(survey.of(cache, kept - own), seats_only=own)
         # Replicas that preempt can share a node: they can take each other's places.
         alike = [pod.demand for pod in roster.waiting]
         closed: set[str] = set()
@@ -73,6 +74,11 @@ class Holds(dict[Key, Hold]):
             else:
                 closed.update(hold.rooms)
         return survey.of(cache, closed, guests)
+
+    def launching(self, own: Key) -> set[str]:
+        """The nodes of other groups that are being bound."""
+        launches = (hold for key, hold in self.items() if key != own and hold.purpose is Purpose.LAUNCH)
+        return {name for hold in launches for name in hold.rooms}
 
     def closed_to(self, cache: Cache, key: Key, pod: PodRecord) -> dict[str, Purpose]:
         """For a pod of no group, whose key this is."""
@@ -87,7 +93,7 @@ class Holds(dict[Key, Hold]):
                     found.setdefault(name, []).append(hold)
         is_modest = not (pod.demand.may_need_alignment or pod.traits.ports or pod.traits.repels)
         return {
-            name: holds[0].purpose
+            name: next((hold for hold in holds if hold.purpose is Purpose.LAUNCH), holds[0]).purpose
             for name, holds in found.items()
             if not (is_modest and _leaves_room(cache, name, holds, pod.demand))
         }

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs import shortfall, survey, victims
 from numafit_scheduler.gangs.group import Source
-from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
+from numafit_scheduler.gangs.holds import Hold, Holds, Purpose, reserved_for
 from numafit_scheduler.gangs.planner import Planner
 from numafit_scheduler.gangs.preemptor import Preemptor, has_volumes
 from numafit_scheduler.gangs.roster import Roster
@@ -37,6 +37,11 @@ class Keeper:
         if hold and hold.purpose is Purpose.EVICTION:
             return
         pods = [pod for kind in planner.kinds for pod in kind.members]
+        # Its own room may be closed only for the moment.
+        if planner.meets_reservations and reserved_for(self._cache, pods) & self._holds.launching(
+            roster.group.key
+        ):
+            return
         alike = likeness(roster, planner, self._holds)
         if not await self._preempt(roster, pods, wait, futile, alike) and not hold:
             self._keep_nodes(roster, pods, wait, futile, alike)

@@ -7,6 +7,8 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from numafit.kube.client import ApiError, Client
 from numafit_scheduler.binder import BindError
 from numafit_scheduler.cache import Cache
@@ -310,7 +312,8 @@ class Marshal:
                 roster, pods, lambda pod: None if pod.uid in followers else wait.offers.of(group, pod)
             )
             view, own = self.holds.view(self._cache, roster), reserved_for(self._cache, pods)
-            plan = planner.plan(view.within(sorted(own.intersection(view.names)))) if own else None
+            seats = replace(view, names=sorted(own.intersection(view.names)), seats_only=own)
+            plan = planner.plan(seats) if own else None
             if plan := plan or planner.plan(view):
                 wait.asked_at, wait.is_awaited = None, False
                 self._launcher.begin(roster, plan)

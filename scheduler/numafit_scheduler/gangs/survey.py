@@ -1,7 +1,7 @@
 """The cluster as a planner sees it: the cache, less pods that would go, and with some that are to come."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Set
 from functools import lru_cache
 
 from msgspec import Struct, field
@@ -46,6 +46,12 @@ class Survey(Struct, frozen=True):
     memo: _Memo = field(default_factory=_Memo)
     keeps: frozenset[str] | None = None
     """The UIDs of the Reservations whose room may be taken. None for all that the pod matches."""
+    seats_only: Container[str] = ()
+    """Nodes on which a pod may take nothing but reserved room."""
+    expected: Mapping[str, Sequence[Demand]] = {}
+    """By node, pods that may come before or after those being planned. Only a `Guard` counts them."""
+    any_order: bool = False
+    """Pods of different shapes may come in any order, not just the one planned."""
 
     def within(self, names: Collection[str]) -> "Survey":
         return replace(self, names=names)

@@ -8,6 +8,7 @@ from numafit_scheduler.cache import Cache
 from numafit_scheduler.gangs import survey
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations.guard import Guard
+from numafit_scheduler.reservations.keeps import Keep
 
 
 class Gate:
@@ -21,11 +22,17 @@ class Gate:
         self._guards.pop(name, None)
 
     def seats(self, pod: PodRecord, offered: Container[str]) -> Iterator[str]:
+        """First those that were planned for its own template: another role's may be that role's only one."""
         for keep in self._cache.keeps.open_to(pod.traits, pod.demand):
+            own, later = _own_pod_sets(keep, pod), []
             for name in keep.seats:
                 guard = self._guard(name) if name in offered else None
                 if guard and guard.seat(pod.traits, pod.demand) and guard.allows(pod.traits, pod.demand):
-                    yield name
+                    if own is None or any(seat.pod_set in own for seat in guard.vacancies.seats[keep.uid]):
+                        yield name
+                    else:
+                        later.append(name)
+            yield from later
 
     def barred(self, pod: PodRecord, names: Iterable[str]) -> set[str]:
         reserved = self._cache.keeps.by_node.keys() & names
@@ -42,3 +49,13 @@ class Gate:
         if name not in self._guards:
             self._guards[name] = Guard(survey.of(self._cache), name)
         return self._guards[name]
+
+
+def _own_pod_sets(keep: Keep, pod: PodRecord) -> set[int] | None:
+    """None if there is no choice."""
+    shape = keep.shape_for(pod.traits, pod.demand)
+    if pod.wish is None or sum(each == shape for each in keep.shapes) < 2:
+        return None
+    sets = {seat.pod_set: seat for seats in keep.seats.values() for seat in seats if seat.demand == shape}
+    likeness = {number: seat.likeness(pod.traits, pod.wish.spec) for number, seat in sets.items()}
+    return {number for number, each in likeness.items() if each == max(likeness.values())}

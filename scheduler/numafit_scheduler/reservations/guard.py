@@ -5,6 +5,7 @@ will still be admitted, before or after it, and the node need not be closed as a
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from numafit import eligibility
@@ -17,6 +18,7 @@ from numafit_scheduler.reservations.keeps import Seat, Vacancies
 from numafit_scheduler.traits import Traits
 
 RESERVED = "the room that it needs is reserved"
+_ORDER = "it would fit there only in one order of arrival, which only a gang can keep"
 
 # Past so many arrivals of a reservation's pods, over all orders, the answer is no.
 _MOST_STEPS = 96
@@ -24,6 +26,12 @@ _MOST_STEPS = 96
 _Block = tuple[Demand, ...]
 """The pods of one reservation, which are taken to come together."""
 _States = Sequence[Likeness]
+
+
+def is_needed(view: Survey, name: str) -> bool:
+    return (
+        name in view.cache.keeps.by_node or name in view.expected or name in view.seats_only or view.any_order
+    )
 
 
 def vacancies(view: Survey, name: str) -> Vacancies:
@@ -44,6 +52,7 @@ class Guard:
     def __init__(self, view: Survey, name: str) -> None:
         self._view, self._name = view, name
         self.vacancies = vacancies(view, name)
+        self._expected = [[Seat(demand, Traits())] for demand in view.expected.get(name, ())]
         self._planned: list[Demand] = []
         self._answers: dict[tuple[Demand, tuple[str, int] | None], bool] = {}
 
@@ -53,15 +62,24 @@ class Guard:
     def allows(self, pod: Traits, demand: Demand) -> bool:
         """For a pod that fits the node as it is."""
         seat = self.seat(pod, demand)
-        if not seat and any(_clashes(pod, each.traits) for each in self._seats()):
+        if not seat and (
+            self._name in self._view.seats_only
+            or (demand.may_need_alignment and self.vacancies.is_exclusive)
+            or any(_clashes(pod, each.traits) for each in self._seats())
+        ):
             return False
         if (demand, seat) not in self._answers:
-            left = self.vacancies.blocks(seat)
+            left = self.vacancies.blocks(seat) + self._expected
             # Where the room has been lost already, nothing is gained by keeping its owners out.
             self._answers[demand, seat] = self._leaves_room(demand, left, is_owner=bool(seat)) or bool(
                 seat and not self.is_intact()
             )
         return self._answers[demand, seat]
+
+    def objection(self) -> str:
+        """For a pod that it does not allow."""
+        is_kept = any(self.vacancies.blocks()) or self._expected or self._name in self._view.seats_only
+        return RESERVED if is_kept else _ORDER
 
     def take(self, pod: Traits, demand: Demand) -> None:
         self.vacancies.take(self.seat(pod, demand))
@@ -78,7 +96,10 @@ class Guard:
         return itertools.chain.from_iterable(self.vacancies.seats.values())
 
     def _leaves_room(self, demand: Demand, left: list[list[Seat]], *, is_owner: bool) -> bool:
-        if not any(left):
+        own = [(*self._planned, demand)]
+        if self._view.any_order:
+            own = [(each,) * count for each, count in Counter(_aligned(own[0])).items()]
+        if not any(left) and len(own) <= 1:
             return True
         if not self._sums_fit(eligibility.summed([demand]), [demand], left):
             return False
@@ -86,7 +107,7 @@ class Guard:
             return True
         if is_owner:
             return self._aligns([*self._planned, demand], left, any)
-        return self._aligns([], left, all, (*self._planned, demand))
+        return self._aligns([], left, all, own)
 
     def _sums_fit(self, resources: Iterable[str], more: list[Demand], blocks: list[list[Seat]]) -> bool:
         node = self._view.cache.facts.get(self._name)
@@ -99,10 +120,10 @@ class Guard:
         first: Sequence[Demand],
         reserved: list[list[Seat]],
         orders: Callable[[Iterable[bool]], bool],
-        own: _Block = (),
+        own: Sequence[_Block] = (),
     ) -> bool:
         """Whether, after `first`, `any` or `all` orders of the blocks are admitted."""
-        blocks = list(filter(None, map(_aligned, [own, *([s.demand for s in each] for each in reserved)])))
+        blocks = list(filter(None, map(_aligned, [*own, *([s.demand for s in each] for each in reserved)])))
         if not blocks:
             return True
         if len({demand for block in blocks for demand in block}) == 1:

@@ -1,11 +1,13 @@
 """The room that Reservations hold, as seats on nodes, and which pod takes which."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from numafit import memo, selectors
 from numafit.demand import Demand
+from numafit.podspec import PodSpec
 from numafit.selectors import Selector
 from numafit_scheduler.traits import Traits
 
@@ -16,6 +18,23 @@ class Seat(Struct, frozen=True):
     demand: Demand
     traits: Traits
     pod_set: int = 0
+    spec: PodSpec = PodSpec()
+
+    def likeness(self, pod: Traits, spec: PodSpec) -> tuple[int, ...]:
+        """Greatest for the template that the pod was made from, to which its controller and others add."""
+
+        def kept(given: Iterable[object], found: Container[object]) -> int:
+            matches = [each in found for each in given]
+            return len(matches) if all(matches) else -1
+
+        affinities = [each.affinity and each.affinity.node_affinity for each in (self.spec, spec)]
+        return (
+            kept((self.spec.node_selector or {}).items(), (spec.node_selector or {}).items()),
+            affinities[0] == affinities[1],
+            kept(self.spec.tolerations or (), spec.tolerations or ()),
+            (self.traits.ports, self.traits.repels) == (pod.ports, pod.repels),
+            kept(self.traits.labels, pod.labels),
+        )
 
 
 class Keep(Struct, frozen=True):
@@ -35,6 +54,8 @@ class Keep(Struct, frozen=True):
     """The UIDs of matching pods that were on its nodes before."""
     within: str | None = None
     """The UID of the keep from which its seats are taken."""
+    is_exclusive: bool = False
+    """Its pods need certain rails or zones, which any pod that came before them could change."""
 
     def shape_for(self, pod: Traits, demand: Demand) -> Demand | None:
         """That of the seats which this pod may take."""
@@ -80,6 +101,17 @@ class Keeps:
             if table.get(key, {}).pop(keep.uid, None) and not table[key]:
                 del table[key]
 
+    @contextlib.contextmanager
+    def without(self, keeps: Sequence[Keep]) -> Iterator[None]:
+        """For a plan of what would be. Nobody hears of it, so the block must not wait for anything."""
+        for keep in keeps:
+            self.remove(keep)
+        try:
+            yield
+        finally:
+            for keep in keeps:
+                self.add(keep)
+
     def open_to(self, pod: Traits, demand: Demand) -> list[Keep]:
         """In the order in which their seats are taken."""
         own = self.by_namespace.get(pod.namespace, {}).values()
@@ -108,6 +140,10 @@ class Vacancies:
             if parent := next((each for each in keeps if each.uid == keep.within), None):
                 for seat in keep.seats[node]:
                     self.take(self._find([parent], "", seat.traits, seat.demand))
+
+    @property
+    def is_exclusive(self) -> bool:
+        return any(keep.is_exclusive and self.seats[keep.uid] for keep in self._keeps)
 
     def find(
         self, uid: str, pod: Traits, demand: Demand, among: frozenset[str] | None = None

@@ -45,6 +45,7 @@ class Status(Struct, frozen=True, rename="camel", omit_defaults=True):
     places: tuple[Place, ...] = ()
     strangers: tuple[str, ...] = ()
     within: str | None = None
+    exclusive: bool = False
 
 
 class PodSet(Struct, frozen=True):
@@ -73,12 +74,17 @@ class Reservation(Object, frozen=True):
 
 
 def keep_of(stored: Reservation) -> Keep | None:
-    """None unless it is held. Raises InputError."""
+    """None unless it is held, and not being deleted. Raises InputError."""
     metadata, status = stored.metadata, stored.status
-    if status.phase != HELD or status.expires_at is None:
+    if status.phase != HELD or status.expires_at is None or metadata.deletion_timestamp:
         return None
     kinds = [
-        Seat(demands.of(each.spec), traits.of(metadata.namespace, each.labels, None, each.spec), number)
+        Seat(
+            demands.of(each.spec),
+            traits.of(metadata.namespace, each.labels, None, each.spec),
+            number,
+            each.spec,
+        )
         for number, each in enumerate(status.templates)
     ]
     seats: dict[str, list[Seat]] = {}
@@ -97,6 +103,7 @@ def keep_of(stored: Reservation) -> Keep | None:
         stored.spec.job is not None,
         frozenset(status.strangers),
         status.within,
+        status.exclusive,
     )
 
 

@@ -181,3 +181,11 @@ class Office:
     def _publish(self, name, state):
         self.states[name] = state
         self.world.cache.on_topology(None, Published(name, state))
+
+
+def hold_for(office, grant, *, with_status=True):
+    owner = grant.request.reference
+    options = {"job": msgspec.to_builtins(owner), "expiresAt": grant.status.expires_at, "uid": "hold"}
+    pod_sets = [{"count": grant.request.size, "template": template(4)}]
+    status = grant.status if with_status else None
+    return booking(bookings.hold_name(owner), "q", pod_sets, {"job": owner.name}, status, **options)

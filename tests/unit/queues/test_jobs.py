@@ -4,6 +4,7 @@ import re
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from numafit import demand
 from numafit.errors import InputError
@@ -11,10 +12,12 @@ from numafit.kube.meta import Metadata
 from numafit.podspec import Toleration
 from numafit_queues import config, defaults, jobs, requests
 from numafit_queues.defaults import Defaults, LimitRange, PriorityClass
+from numafit_queues.settings import Rules
 from numafit_queues.templates import TemplateSpec
+from numafit_scheduler.traits import Owner
 from tests.chart import ROOT
 from tests.unit.admission.nodes import GPU, limits, sidecar
-from tests.unit.queues.office import job_document, read, template
+from tests.unit.queues.office import Office, job_document, read, template
 
 MPI_JOB, PYTORCH_JOB, JOB_SET = config.parse((ROOT / "examples/queue-kinds.yaml").read_bytes(), "x").kinds
 KIND = """\
@@ -170,3 +173,14 @@ def test_the_default_priority_and_the_toleration_of_extended_resources_are_added
 def test_a_wrong_config_names_its_line_and_cause(old, new, fault):
     with pytest.raises(InputError, match=f"(?s)kinds.yaml:[0-9]+: .*{re.escape(fault)}"):
         config.parse(KIND.replace(old, new).encode(), "kinds.yaml")
+
+
+def test_kinds_that_share_a_label_do_not_share_their_pods():
+    office = Office(rules=Rules(config.Config((MPI_JOB, PYTORCH_JOB))))
+    uid = office.pod(template(1, labels={MPI_JOB.name_label: "j"}), "n0")
+    pod = office.pods[uid]
+    office.show(uid, replace(pod, traits=replace(pod.traits, owner=Owner(kind="PyTorchJob"))))
+    found = [
+        len(office.ledger.crews.of(of(kind, {}, namespace="default"))) for kind in (MPI_JOB, PYTORCH_JOB)
+    ]
+    assert found == [0, 1]

@@ -12,9 +12,10 @@ from numafit_queues import jobs
 from numafit_queues.defaults import PriorityClass
 from numafit_queues.ground import Ground
 from numafit_queues.repairs import Repairs
+from numafit_queues.round import Round
 from tests.unit.admission.nodes import GPU, limits
 from tests.unit.gangs.yard import EIGHT, HOST
-from tests.unit.queues.office import EPOCH, Office, template
+from tests.unit.queues.office import EPOCH, Office, booking, read, template
 
 
 @pytest.fixture
@@ -25,8 +26,8 @@ def office():
     return office
 
 
-def apart(app):
-    term = {"topologyKey": HOST, "labelSelector": {"matchLabels": {"app": app}}}
+def apart(app, key=HOST):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": {"app": app}}}
     return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
@@ -316,3 +317,169 @@ def test_a_node_that_joins_is_room(office):
     assert office.why("job") == f"NoRoom: {GPU}: its pods want 20, the nodes have 16 free"
     office.add_node("n2", EIGHT)
     assert office.run() == ["job"]
+
+
+@pytest.mark.parametrize("first", "ab")
+def test_shares_follow_weights_also_for_large_jobs_beside_small_ones(first):
+    office, rng, ends, use = Office(4), Random(1), {}, Counter()
+    office.queue("a", 32, weight=3)
+    office.queue("b", 32)
+    for step in range(300):
+        office.end(*(due := [name for name, end in ends.items() if end <= step]))
+        ends = {name: end for name, end in ends.items() if name not in due}
+        office.ledger.settle()
+        now = office.now
+        for queue, gpus, count, backlog in (("a", 4, 2, 4), ("b", 1, 1, 32)):
+            wanted = backlog - len(office.ledger.lines.get(queue, ())) if step or queue == first else 0
+            for number in range(wanted):
+                office.submit(f"{queue}-{step}-{number}", queue, gpus, count=count)
+        office.now = now + 10
+        ends |= {name: step + rng.randint(20, 40) for name in office.run()}
+        use.update({queue: office.ledger.used(queue).get(GPU, 0) for queue in "ab"} if step >= 150 else {})
+    assert 0.7 <= use["a"] / use.total() <= 0.8
+
+
+def test_nodes_are_kept_whatever_a_queue_without_patience_or_a_starting_job_does(office):
+    office.queue("q", patienceSeconds=10)
+    office.queue("patient", patienceSeconds=0)
+    office.submit("small", "q", 1)
+    office.run()
+    office.submit("impossible", "patient", 5)
+    office.submit("large", "q", 4, count=4)
+    office.submit("starting", "q", 1)
+    assert len(office.decide()) == 1
+    office.now += 20
+    office.decide()
+    assert office.world.patience.kept() == {"n0", "n1"}
+
+
+def test_an_index_that_has_failed_for_good_needs_no_room(office):
+    office.submit("indexed", "q", 4, count=4)
+    office.submit("next", "q", 4, count=3)
+    assert office.run() == ["indexed"]
+    for uid in office.pods_of("indexed")[1:]:
+        office.end_pod(uid)
+    assert office.run() == []
+    document = office.documents["indexed"] | {"status": {"failedIndexes": "0,2-3"}}
+    office.ledger.on_job(office.job("indexed"), replace(read(document), is_suspended=False))
+    assert office.run() == ["next"]
+    assert office.ledger.entries["default/indexed"].request.size == 1
+
+
+def test_a_job_without_completions_keeps_room_for_a_lost_pod_until_one_has_succeeded(office):
+    office.submit("pool", "q", 4, count=4)
+    office.submit("next", "q", 4)
+    office.run()
+    office.change("pool", completions=None)
+    lost, done, *_ = office.pods_of("pool")
+    office.end_pod(lost)
+    assert office.run() == []
+    office.end_pod(done, succeeded=True)
+    assert office.run() == ["next"]
+
+
+def test_a_running_job_s_next_pod_is_safe_whichever_comes_first():
+    office = Office(1)
+    office.queue("q")
+    office.submit("series", "q", 4, completions=2)
+    office.run()
+    office.pod(template(3), "n0")
+    office.end_pod(*office.pods_of("series"), succeeded=True)
+    office.submit("splitter", "q", 1)
+    assert office.run() == []
+
+
+def test_a_job_is_charged_for_the_pods_that_it_has_whatever_its_owner_edits(office):
+    office.queue("theirs", 8, namespaces=["other"])
+    office.submit("job", "q", 4, count=2)
+    office.run()
+    (pods,) = office.job("job").pod_sets
+    for fields, charged in (
+        ({"pod_sets": ()}, {"q": 8}),
+        ({"pod_sets": (replace(pods, count=50),), "is_suspended": True}, {"q": 8}),
+        ({"queue": "theirs"}, {}),
+    ):
+        office.change("job", **fields)
+        office.ledger.settle()
+        assert +Counter({name: office.ledger.used(name).get(GPU, 0) for name in ("q", "theirs")}) == charged
+
+
+def test_a_job_that_uses_a_reservation_gets_its_seats_and_no_other_room(office):
+    others = [office.pod(template(4), node) for node in ("n0", "n1")]
+    office.reserve("mine", "q", 4, 2)
+    office.run()
+    office.end_pod(others[0])
+    office.submit("job", "q", 4, count=2, labels={"app": "mine"})
+    (grant,) = office.decide()
+    assert (grant.status.within, [place.node for place in grant.status.places]) == ("mine", ["n0", "n1"])
+
+
+def test_a_gang_that_needs_one_zone_shares_its_node_with_no_pod_that_could_come_first():
+    office = Office(1)
+    office.queue("q")
+    wishes = {"numafit.io/gang-size": "2", "numafit.io/pack": "numa", "numafit.io/placement": "required"}
+    office.submit("before", "q", 1)
+    office.submit("gang", "q", 1, count=2, annotations=wishes)
+    assert office.run() == ["before"]
+    office.submit("after", "q", 1)
+    assert office.run() == ["gang"]
+    assert office.run() == ["after"]
+
+
+@pytest.mark.parametrize(("annotations", "is_held"), [({}, False), ({"numafit.io/gang-size": "3"}, True)])
+def test_only_a_gang_is_given_a_place_that_needs_one_order_of_arrival(annotations, is_held):
+    office = Office(1)
+    office.queue("q")
+    office.pod(template(1), "n0")
+    pod_sets = [
+        {"count": n, "template": template(gpus, annotations=annotations)} for n, gpus in ((1, 3), (2, 2))
+    ]
+    office.ledger.on_booking(None, booking("mine", "q", pod_sets, {}, durationSeconds=60))
+    assert bool(office.decide()) == is_held
+    assert is_held or "only in one order of arrival" in office.why("mine")
+
+
+@pytest.mark.parametrize("stamp", ["9999-12-31T23:59:59.999999Z", "9999-12-31T23:59:59-05:00"])
+def test_a_reservation_may_last_to_the_end_of_time(office, stamp):
+    office.ledger.on_booking(
+        None, booking("mine", "q", [{"count": 1, "template": template(1)}], {}, expiresAt=stamp)
+    )
+    assert office.run() == ["mine"]
+
+
+def test_a_reservation_that_is_being_deleted_asks_for_nothing(office):
+    office.reserve("mine", "q", 4, 1)
+    pending = office.ledger.bookings["default/mine"]
+    office.ledger.on_booking(pending, replace(pending, is_deleted=True))
+    assert (office.decide(), office.ledger.entries) == ([], {})
+
+
+def test_a_job_that_affinity_keeps_waiting_is_tried_again_only_for_pods_that_bear_on_it():
+    office = Office(0)
+    office.queue("q")
+    for name in ("n0", "n1"):
+        office.add_node(name, zone="a")
+    office.pod(template(4), "n0")
+    office.pod(template(3), "n0")
+    rival = office.pod(template(1, labels={"app": "rival"}), "n0")
+    office.submit("shy", "q", 2, affinity=apart("rival", "zone"))
+    assert office.run() == []
+    before = office.world.ground.plans
+    office.end_pod(office.pod(template(limits(cpu="100m")), "n0"))
+    assert (office.run(), office.world.ground.plans) == ([], before)
+    office.end_pod(rival)
+    assert office.run() == ["shy"]
+
+
+def test_a_round_that_is_broken_off_goes_on_where_it_was_however_much_changes(office):
+    for number in range(5):
+        office.submit(f"stuck{number}", "q", 1, nodeSelector={HOST: f"absent{number}"})
+    office.submit("last", "q", 1)
+    office.ledger.settle()
+    roomless, decisions = (), []
+    for _ in range(6):
+        office.world.ground.node_changed("n0")
+        one = Round(office.world, office.now, roomless=roomless)
+        decisions.append(next(one.decisions()))
+        roomless = one.roomless
+    assert [each and each.request.reference.name for each in decisions] == [None] * 5 + ["last"]

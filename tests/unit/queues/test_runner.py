@@ -7,11 +7,12 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from numafit.kube.client import ApiError
+from numafit_queues import steps
 from numafit_queues.clerk import Clerk
 from numafit_queues.metrics import Counters
 from numafit_queues.repairs import Repairs
 from numafit_queues.runner import Runner
-from tests.unit.queues.office import Office
+from tests.unit.queues.office import Office, hold_for
 
 
 class Refusing:
@@ -56,6 +57,20 @@ async def test_a_transient_error_is_retried_at_once_and_then_less_often_with_the
 
 async def test_an_overloaded_server_gets_the_peace_that_it_asks_for(monkeypatch):
     assert (await attempts(ApiError("no", 429, 7), 1, monkeypatch))[2] == [7]
+
+
+def test_a_job_may_use_its_reservation_after_the_quota_was_lowered():
+    office = Office()
+    office.queue("q", 8)
+    office.reserve("mine", "q", 4, 2)
+    office.run()
+    office.queue("q", 4)
+    office.submit("job", "q", 4, labels={"app": "mine"})
+    (grant,) = office.decide()
+    office.ledger.on_booking(None, hold_for(office, grant))
+    office.ledger.settle()
+    runner = Runner(office.world, None, None, Repairs(office.world), None)
+    assert steps.of(runner._case(grant.request.id), office.now).step is steps.Step.RELEASE
 
 
 async def test_a_refusal_gives_the_place_and_the_quota_back(monkeypatch):

@@ -2,13 +2,12 @@
 
 import math
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
-from numafit_queues import bookings, steps
+from numafit_queues import steps
 from numafit_queues.steps import Case, Next, Step
-from tests.unit.queues.office import Office, booking, template
+from tests.unit.queues.office import Office, hold_for, template
 
 
 @pytest.fixture
@@ -17,14 +16,6 @@ def office():
     office.queue("q", 8, startTimeoutSeconds=100)
     office.submit("job", "q", 4, count=2)
     return office
-
-
-def hold_for(office, grant, *, with_status=True):
-    owner = office.job("job").reference
-    options = {"job": msgspec.to_builtins(owner), "expiresAt": grant.status.expires_at, "uid": "hold"}
-    pod_sets = [{"count": 2, "template": template(4)}]
-    status = grant.status if with_status else None
-    return booking(bookings.hold_name(owner), "q", pod_sets, {"job": "job"}, status, **options)
 
 
 @pytest.fixture

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from numafit.admission import Admitted, admit
 from numafit.podspec import Requirement
 from numafit_scheduler.binder import BindError
-from numafit_scheduler.gangs import survey, victims
+from numafit_scheduler.gangs import roster, survey, victims
 from numafit_scheduler.gangs.draft import Slot
+from numafit_scheduler.gangs.holds import Hold, Holds, Purpose
 from numafit_scheduler.reservations.gate import Gate
 from numafit_scheduler.reservations.keeps import Keep, Seat
-from tests.unit.gangs.yard import EIGHT, HOST, Yard, shape
-from tests.unit.scheduler.test_extender import record
+from numafit_scheduler.traits import Traits
+from tests.unit.gangs.yard import EIGHT, HOST, Yard, group, shape
+from tests.unit.scheduler.test_extender import record, turns
 from tests.unit.scheduler.test_marshal import NODES, gang, running, until
 
 
@@ -183,3 +185,43 @@ async def test_stock_preemption_is_not_let_loose_on_reserved_room():
                 world.add(f"{node}-{number}", 4, node=node, labels={"app": "mine"})
         wanted = {node: [f"{node}-0"] for node in NODES}
         assert world.extender.preempt(world.pods[world.add("p", 4, priority=9)], wanted) == ["n1"]
+
+
+def test_a_pod_goes_to_the_seat_of_its_own_role_though_another_is_as_large():
+    yard = Yard().add("a", EIGHT).add("b", EIGHT)
+    master, worker = (yard.pod(shape("mine", gpu=4, selector=each)) for each in ({HOST: "a"}, None))
+    seats = [Seat(pod.demand, Traits(), number, pod.wish.spec) for number, pod in enumerate((master, worker))]
+    found = replace(
+        keep("mine", [master]), shapes=(master.demand,) * 2, seats={"a": seats[:1], "b": seats[1:]}
+    )
+    yard.cache.on_keep(None, found)
+    assert [list(Gate(yard.cache).seats(pod, "ab")) for pod in (master, worker)] == [["a", "b"], ["b", "a"]]
+
+
+def test_a_node_that_is_kept_for_another_is_open_to_a_gang_only_for_its_seats():
+    yard, holds = reserved(shape(gpu=4)), Holds()
+    holds["other"] = Hold(Purpose.EVICTION, (), 9, {"n": []})
+
+    def fits(count):
+        pods = yard.members(count, shape("mine", gpu=4))
+        return bool(yard.planner(pods).plan(holds.view(yard.cache, roster.of(group(), pods))))
+
+    assert (fits(1), fits(2)) == (True, False)
+    holds["another"] = Hold(Purpose.LAUNCH, (), 0, {"n": []})
+    assert not fits(1)
+    assert holds.closed_to(yard.cache, "lone", yard.pod(shape("mine", gpu=4))) == {"n": Purpose.LAUNCH}
+
+
+async def test_an_owner_evicts_nobody_while_a_launch_closes_the_node_of_its_seat():
+    async with running(preempt=True) as world:
+        hold(world, "n0", 4)
+        for number in range(2):
+            world.add(f"low-{number}", 4, node="n1")
+        marshal = world.extender.gangs
+        marshal.holds["other"] = Hold(Purpose.LAUNCH, (), 0, {"n0": []})
+        world.add("owner", 4, priority=9, labels={"app": "mine"})
+        await until(lambda: any(wait.tried for wait in marshal._waits.values()))
+        await turns()
+        assert world.api.done("eviction") == []
+        del marshal.holds["other"]
+        assert await world.offer("owner") == ["n0"]
