@@ -160,9 +160,9 @@ class Ledger:
                 log.exception("cannot read a job or reservation", extra={"object": id_})
         return touched
 
-    def knows(self, tag: Tag) -> bool:
-        """It is that of a job in some queue."""
-        return tag in self._tagged
+    def queues_of(self, pod: PodRecord) -> set[str]:
+        """Those of the jobs to which the pod belongs; nearly always one or none."""
+        return {self.jobs[id_].queue for tag in self.crews.tags(pod) for id_ in self._tagged.get(tag, ())}
 
     def used(self, queue: str) -> Mapping[str, int]:
         return self._sums(queue)[0]

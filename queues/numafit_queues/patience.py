@@ -6,7 +6,7 @@ has nodes kept for it: such a one, or one that is passed while its queue has les
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -28,8 +28,12 @@ class Blocked(Struct, frozen=True):
     queue: Queue
     request: Request
     has_quota: bool
-    is_owed: bool = False
-    """Even with it, its queue would have less for its weight than another that waits."""
+    richer: frozenset[str] = frozenset()
+    """The other queues with waiting jobs that have more for their weight than its own would with it."""
+
+    @property
+    def is_owed(self) -> bool:
+        return bool(self.richer)
 
 
 class Patience:
@@ -102,8 +106,8 @@ class Patience:
         return next((each.queue.name for each in claims), None)
 
     def _next_search(self, blocked: Blocked, first: First, *, keeps: bool) -> float:
-        if keeps and first.uid in self._overtaken:
-            return 0
+        if keeps and first.uid in self._overtaken and not first.pressing:
+            return min(self._searches_from[first.uid], _impatient_from(blocked, first))
         if not first.pressing:
             return _impatient_from(blocked, first)
         if not keeps:
@@ -126,13 +130,17 @@ class Patience:
     def _search(self, blocked: Blocked, first: First, now: float, *, keeps: bool) -> First:
         if keeps:
             self._overtaken.discard(first.uid)
+        if now < _impatient_from(blocked, first):
+            # Its share grows only by the room of those who have more.
+            found = self._clearance(blocked.request, blocked.richer)
+            self._searches_from[first.uid] = now + (0 if found else _LEAST_PAUSE_SECONDS)
+            return replace(first, nodes=_nodes(found) if found else ())
         later = now + max(blocked.queue.patience_seconds, _LEAST_PAUSE_SECONDS)
         if (found := self._clearance(blocked.request)) is None:
             self._hopeless[blocked.request.shape] = later, blocked.request
             return First(first.uid, first.since)
         self._searches_from[first.uid] = later
-        nodes = tuple(sorted({slot.node for slot in found.plan})) if keeps else ()
-        return replace(first, pressing=_impatient_from(blocked, first) <= now, nodes=nodes)
+        return replace(first, pressing=True, nodes=_nodes(found) if keeps else ())
 
     def _doubt_one(self, now: float) -> bool:
         """Returns whether a hopeless shape was due for another look."""
@@ -146,13 +154,18 @@ class Patience:
                 return True
         return False
 
-    def _clearance(self, request: Request) -> victims.Clearance | None:
+    def _clearance(self, request: Request, queues: Set[str] | None = None) -> victims.Clearance | None:
+        """With `queues`, the jobs of all others are taken to stay."""
         keeps = self._ground.cache.keeps
         # Jobs that are starting will end too.
         holds = [keep for each in keeps.by_namespace.values() for keep in each.values() if keep.is_for_job]
         view = survey.after_departures(self._ground.view())
         # Nobody is evicted, so only pods that end by themselves are worth waiting for.
         ending = [unit for unit in victims.passing(view, None) if not unit.pods[0].traits.restarts]
+        if queues is not None:
+            # Or the place of the job that this queue has just been granted would seem free.
+            holds = []
+            ending = [unit for unit in ending if self._ledger.queues_of(unit.pods[0]) <= queues]
         with keeps.without(holds):
             return victims.find(self._ground.planner(request), self._ground.fitted(request, view), ending)
 
@@ -166,6 +179,10 @@ class Patience:
         self.firsts = firsts
         for name, _, _ in before ^ terms():
             self._ground.node_changed(name)
+
+
+def _nodes(found: victims.Clearance) -> tuple[str, ...]:
+    return tuple(sorted({slot.node for slot in found.plan}))
 
 
 def _impatient_from(blocked: Blocked, first: First) -> float:

@@ -88,7 +88,7 @@ class Precedence:
         ours = (pod for pod in self._ledger.crews.waiting.values() if pod.scheduler == self._scheduler_name)
         units: dict[Hashable, list[PodRecord]] = {}
         for pod in ours:
-            if pod.traits.priority > lowest and not self._is_queued(pod):
+            if pod.traits.priority > lowest and not self._ledger.queues_of(pod):
                 units.setdefault(pod.member.key if pod.member else pod.uid, []).append(pod)
         closed: dict[str, int] = {}
         until: dict[Hashable, float] = {}
@@ -102,9 +102,6 @@ class Precedence:
         self._until = until
         self.lapses = min((each for each in until.values() if each > now), default=math.inf)
         return closed
-
-    def _is_queued(self, pod: PodRecord) -> bool:
-        return any(map(self._ledger.knows, self._ledger.crews.tags(pod)))
 
     def _plans(
         self, units: Mapping[Hashable, Sequence[PodRecord]]

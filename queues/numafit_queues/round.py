@@ -1,5 +1,6 @@
 """Decides who starts: queues take turns by their shares, and each goes through its line."""
 
+import bisect
 import heapq
 import logging
 import math
@@ -57,9 +58,11 @@ class Round:
                     heapq.heappush(turns, self._turn(queues[name]))
                     break
         turn_of = {queue.name: self._turn(queue) for queue in waiting}
-        most = max((turn[0] for name, turn in turn_of.items() if name in lines), default=Fraction(0))
+        ranked = sorted((turn[0], name) for name, turn in turn_of.items() if name in lines)
         self.blocked.sort(key=lambda each: turn_of[each.queue.name])
-        self.blocked = [replace(each, is_owed=self._share_with(each) < most) for each in self.blocked]
+        for position, each in enumerate(self.blocked):
+            poorer = bisect.bisect_right(ranked, self._share_with(each), key=lambda pair: pair[0])
+            self.blocked[position] = replace(each, richer=frozenset(name for _, name in ranked[poorer:]))
 
     def close(self) -> None:
         """What failed for want of nodes that were kept in this round alone is to be tried again."""

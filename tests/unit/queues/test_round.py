@@ -332,6 +332,7 @@ def test_shares_follow_weights_also_for_large_jobs_beside_small_ones(first):
         for queue, gpus, count, backlog in (("a", 4, 2, 4), ("b", 1, 1, 32)):
             wanted = backlog - len(office.ledger.lines.get(queue, ())) if step or queue == first else 0
             for number in range(wanted):
+                office.now = now
                 office.submit(f"{queue}-{step}-{number}", queue, gpus, count=count)
         office.now = now + 10
         ends |= {name: step + rng.randint(20, 40) for name in office.run()}
