@@ -1,0 +1,211 @@
+"""The queue controller's decisions, and the extender's, on 5,000 nodes in one process.
+
+Nothing here gives the event loop a turn while a write is pending, so no API server is needed.
+"""
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from random import Random
+from statistics import median
+from typing import cast
+
+import msgspec
+from msgspec.structs import replace
+from prometheus_client import CollectorRegistry
+
+from benchmarks import queue_load as load
+from benchmarks.measure import percentile, report
+from numafit import memo, selectors
+from numafit.kube.client import Client
+from numafit.workload import GPU
+from numafit_lab import pods
+from numafit_lab.api import Json
+from numafit_queues import controller, jobs, metrics, queue, reasons, requests
+from numafit_queues.config import JOB
+from numafit_queues.defaults import PriorityClass
+from numafit_queues.settings import Rules
+from numafit_scheduler.cache import Cache
+from numafit_scheduler.extender import Extender
+from numafit_scheduler.objects import Pod, PodRecord
+from numafit_scheduler.reservations.keeps import Keep, Seat
+from numafit_scheduler.settings import Settings
+from numafit_scheduler.simulation import fleet
+from numafit_scheduler.simulation.site import Site
+from numafit_scheduler.traits import Owner, Traits
+
+NODES, WAITING, PODS_EACH, SAMPLES, RESERVED = 5000, 10_000, 10, 10, 500
+# None fits a zone that has one GPU free, and the last fits no zone at all.
+SIZES: Sequence[load.Size] = ((1, 2), (1, 2), (1, 4), (2, 2), (8, 2), (16, 4), (1, 5))
+_NO_API = cast(Client, None)
+_NAMES = [f"team-{number}" for number in range(load.QUEUES)]
+
+
+def fragmented() -> Site:
+    """Each zone has a job's pod with 3 of its 4 GPUs. Memory varies, so that no two nodes are alike."""
+    rng = Random(1)
+    site = Site(fleet.build(NODES, "reference", "single-numa-node", rng), 16)
+    add_jobs(site, 3)
+    for name in site.states:
+        for pod in site.pods(PODS_EACH - 2, {}):
+            site.cache.on_pod(None, replace(pod, node=name, started=True, running=True, wish=None))
+    return site
+
+
+def add_jobs(site: Site, gpus: int) -> None:
+    """One in each zone."""
+    rng = Random(gpus)
+    for name, zone in itertools.product(site.states, range(2)):
+        title = f"{name}-{gpus}-{zone}"
+        traits = Traits("default", owner=Owner(JOB.api_version, JOB.kind, title, title), restarts=False)
+        (pod,) = site.pods(1, load.limits(gpus, rng.randint(1000, 30000)), traits)
+        assert site.start(replace(pod, namespace="default"), name)
+
+
+def _adopt(site: Site, cache: Cache, on_node: Callable[..., None], on_pod: Callable[..., None]) -> None:
+    """As a first list would. From then on the site keeps this cache current."""
+    for name, book in site.cache.books.items():
+        on_node(None, site.cache.facts[name])
+        cache.on_topology(None, book.published)
+        for pod in book.pods.values():
+            on_pod(None, pod)
+    site.cache = cache
+    memo.forget()
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
+def _job(manifest: Json) -> jobs.Job:
+    name = manifest["metadata"]["name"]
+    manifest["metadata"] |= {"namespace": "default", "uid": name}
+    manifest["spec"]["selector"] = {"matchLabels": {"job-name": name}}
+    manifest["spec"]["template"]["metadata"] = {"labels": {"job-name": name}}
+    return jobs.of(JOB, msgspec.convert(manifest, jobs.Stored))
+
+
+class Trial:
+    """A new controller. Each pod that has GPUs is a running job's, and no queue is short of quota."""
+
+    def __init__(self, site: Site, *, distinct: bool) -> None:
+        self._site, self._rng = site, Random(2)
+        self._controller = controller.Controller(Rules(), _NO_API, metrics.Counters(CollectorRegistry()))
+        self._world = world = self._controller.world
+        for name, value in load.PRIORITIES.items():
+            body = {"metadata": {"name": name}, "value": value}
+            world.on_priority_class(None, msgspec.convert(body, PriorityClass))
+        for number, name in enumerate(_NAMES):
+            body = load.queue(name, {GPU: 1000}, number)
+            world.ledger.on_queue(None, queue.of(msgspec.convert(body, queue.Stored)))
+        for number in range(WAITING):
+            name, memory = _NAMES[number % load.QUEUES], 8192 + number * distinct
+            world.ledger.on_job(None, _job(load.mixed(f"job-{number}", name, self._rng, SIZES, memory)))
+        for pod in (pod for book in site.cache.books.values() for pod in book.pods.values()):
+            if owner := pod.traits.owner:
+                wanted = load.limits(dict(pod.demand.requests)[GPU])
+                job = _job(load.job(owner.name, self._rng.choice(_NAMES), wanted))
+                world.ledger.on_job(None, replace(job, is_suspended=False))
+        _adopt(site, world.cache, world.on_node, world.on_pod)
+
+    def measure(self) -> None:
+        passes = self._passes()
+        assert not self._world.ledger.grants
+        report("from the lists to having tried every job", sum(passes), "s")
+        report("a pod with no GPU ends: median", 1000 * median(self._trifle() for _ in range(SAMPLES)), "ms")
+        firsts, wholes = zip(*(self._free_a_node() for _ in range(SAMPLES)), strict=True)
+        report("a node comes free, to the first decision: median", 1000 * median(firsts), "ms")
+        report(f"the same: slowest of {SAMPLES}", 1000 * max(firsts), "ms", at_most=1000)
+        report("to having tried every job: median", 1000 * median(wholes), "ms")
+        stubborn = (self._stubborn(number) for number in range(SAMPLES))
+        report("a new shape that only zones' CPUs rule out: median", 1000 * median(stubborn), "ms")
+        report("longest stall for one queue's reasons, of 10", 1000 * self._reasons(), "ms")
+        later = (self._pass(time.time() + 602)[0] for _ in range(SAMPLES))
+        report("longest stall once patience is over, of 10", 1000 * max(later), "ms")
+
+    def _pass(self, now: float) -> tuple[float, bool]:
+        """Its CPU time, and whether another is due at once."""
+        began = time.process_time()
+        due = self._controller._pass(self._world.ledger.settle(), now)
+        return time.process_time() - began, due <= now
+
+    def _passes(self, until: Callable[[], object] = lambda: False) -> list[float]:
+        passes, is_due = list[float](), True
+        while is_due and not until():
+            took, is_due = self._pass(time.time())
+            passes.append(took)
+        return passes
+
+    def _residents(self) -> list[PodRecord]:
+        return list(self._site.cache.books[self._rng.choice(list(self._site.states))].pods.values())
+
+    def _trifle(self) -> float:
+        self._world.on_pod(next(pod for pod in self._residents() if not pod.traits.owner), None)
+        return sum(self._passes())
+
+    def _stubborn(self, number: int) -> float:
+        """No count of devices spares the planner this. The time is without that of the round."""
+        job = _job(load.job("stubborn", "", {"cpu": 24, "memory": f"{100 + number}Mi"}))
+        request, began = requests.of_job(job, self._world.ledger.defaults), time.process_time()
+        assert not self._world.ground.is_short(request)
+        assert not self._world.place(request)
+        return time.process_time() - began
+
+    def _free_a_node(self) -> tuple[float, float]:
+        """The first figure has the loop's pauses between passes. The node is then filled as it was."""
+        ledger = self._world.ledger
+        owners = {pod: pod.traits.owner for pod in self._residents()}
+        ended = {pod: ledger.jobs[f"default/{owner.uid}"] for pod, owner in owners.items() if owner}
+        for pod, job in ended.items():
+            self._site.end(pod)
+            ledger.crews.on_pod(pod, None)
+            ledger.on_job(job, None)
+        first = self._passes(lambda: ledger.grants)
+        assert ledger.grants
+        pauses = sum(min(took, controller._STRETCH_SECONDS) for took in first[:-1])
+        rest = self._passes()
+        self._controller.runner.stand_down()
+        for pod, job in ended.items():
+            assert pod.node
+            ledger.crews.on_pod(None, self._site.start(pod, pod.node))
+            ledger.on_job(None, job)
+        self._passes()
+        return sum(first) + pauses, sum(first + rest)
+
+    def _reasons(self) -> float:
+        reporter, judge, stalls = self._controller._reporter, reasons.Judge(self._world, time.time()), []
+        for name in _NAMES[:SAMPLES]:
+            began = time.process_time()
+            reporter._status(self._world.ledger.queues[name], judge)
+            reporter._news_for_jobs(name, judge)
+            stalls.append(time.process_time() - began)
+        return max(stalls)
+
+
+async def outsiders(site: Site) -> None:
+    """On each reserved node, one of the two free GPUs is held."""
+    extender, names = Extender(Settings(), _NO_API), list(site.states)
+    _adopt(site, extender.cache, extender.cache.on_node, extender.cache.on_pod)
+    extender.cache.prepare()
+    memories = itertools.count(9000)
+
+    async def milliseconds(memory: int) -> float:
+        # One UID throughout, so that each call replaces the last one's claim.
+        manifest = pods.pod("", load.limits(1, memory)) | {"metadata": {"name": "probe", "uid": "probe"}}
+        pod, began = msgspec.convert(manifest, Pod), time.process_time()
+        assert (await extender.filter(pod, names)).passed
+        return 1000 * (time.process_time() - began)
+
+    for count in 0, RESERVED:
+        for name in Random(3).sample(names, count):
+            (owner,) = site.pods(1, load.limits(1), Traits("default", (("app", name),)))
+            seats = {name: (Seat(owner.demand, owner.traits),)}
+            selector = selectors.parse(f"app={name}")
+            extender.cache.on_keep(None, Keep(name, "default", name, selector, (owner.demand,), seats, 2**40))
+        known = [await milliseconds(8192) for _ in range(101)][1:]
+        new = [await milliseconds(next(memories)) for _ in range(20)]
+        report(f"{count} nodes reserved, known shape: p50", percentile(known, 0.5), "ms")
+        report(f"{count} nodes reserved, known shape: p99 of 100", percentile(known, 0.99), "ms", at_most=10)
+        report(f"{count} nodes reserved, new shape: p50", percentile(new, 0.5), "ms")
+        report(f"{count} nodes reserved, new shape: slowest of 20", max(new), "ms", at_most=150)
