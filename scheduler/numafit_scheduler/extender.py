@@ -16,7 +16,7 @@ from numafit_scheduler.cache import PROVISIONING_SECONDS, RESERVATION_SECONDS, C
 from numafit_scheduler.gangs.holds import Purpose
 from numafit_scheduler.gangs.marshal import Marshal
 from numafit_scheduler.objects import Pod, PodRecord, pod_record
-from numafit_scheduler.reservations.gate import Gate
+from numafit_scheduler.reservations.gate import Gate, Unbarred
 from numafit_scheduler.reservations.guard import RESERVED
 from numafit_scheduler.settings import Settings, Strategy, UnknownNodes
 from numafit_scheduler.signals import Signals
@@ -158,6 +158,8 @@ class Extender:
         return None
 
     def _filter_unreserved(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
+        if self.cache.keeps and (best := self._best_unbarred(pod, record, names)):
+            return self._filter(pod, record, [best])
         barred = self._gate.barred(record, names) if self.cache.keeps else set()
         # The room of a binding in doubt is counted already.
         if not (barred := barred - {self.binder.in_doubt(record.uid)} if barred else barred):
@@ -167,6 +169,21 @@ class Extender:
             return result
         self.waker.turned_down(record, pod.spec.priority or 0, names)
         return Filtered((), result.failed | dict.fromkeys(barred, f"numafit: {RESERVED}"))
+
+    def _best_unbarred(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> str | None:
+        """For a pod that is given one node. To ask every reserved node about a new shape is slow."""
+        demand, cache = record.demand, self.cache
+        if not demand.may_need_alignment or demand.unjudged or self.binder.in_doubt(record.uid):
+            return None
+        if shortlist.has_soft_preferences(pod.spec, cache.soft_taints):
+            return None
+        strategy = self._settings.strategy_for(pod.metadata.annotations)
+        best = cache.index.best(demand, strategy, Unbarred(self._gate, record, set(names)))
+        return (
+            best.node
+            if best and order.survives_departures(cache.index, cache.books[best.node], demand)
+            else None
+        )
 
     def _filter(self, pod: Pod, record: PodRecord, names: Sequence[str]) -> Filtered:
         demand, cache = record.demand, self.cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Iterator
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from numafit_scheduler.cache import Cache
@@ -9,6 +10,17 @@ from numafit_scheduler.gangs import survey
 from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations.guard import Guard
 from numafit_scheduler.reservations.keeps import Keep
+
+
+class Unbarred(Struct, frozen=True):
+    """The offered nodes that reservations leave to a pod, found out only for those that are asked about."""
+
+    gate: "Gate"
+    pod: PodRecord
+    offered: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.offered and not self.gate.barred(self.pod, [str(name)])
 
 
 class Gate:
