@@ -101,10 +101,11 @@ queues:
   # The admission policy by which only the controller starts a queue's jobs. Without it, quota is advice.
   enforce: true
   logLevel: info
+  # For 10,000 jobs on 500 nodes. At 5,000 nodes, request 500Mi and half a core.
   resources:
     requests:
       cpu: 100m
-      memory: 160Mi
+      memory: 200Mi
   priorityClassName: system-cluster-critical
   nodeSelector:
     kubernetes.io/os: linux
