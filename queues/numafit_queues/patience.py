@@ -92,6 +92,11 @@ class Patience:
                 firsts[name], has_searched = self._search(each, first, now, keeps=name == keeper), True
             self.due = min(self.due, due)
         changed = {name for name in firsts.keys() | self.firsts if firsts.get(name) != self.firsts.get(name)}
+        was_kept = any(
+            self.firsts[name].nodes or self.firsts[name].pressing for name in changed & self.firsts.keys()
+        )
+        # What is no longer kept may be of use to others.
+        self.due = now if was_kept else self.due
         self._set(firsts)
         return changed
 

@@ -484,3 +484,17 @@ def test_a_round_that_is_broken_off_goes_on_where_it_was_however_much_changes(of
         decisions.append(next(one.decisions()))
         roomless = one.roomless
     assert [each and each.request.reference.name for each in decisions] == [None] * 5 + ["last"]
+
+
+def test_nodes_that_are_no_longer_kept_are_given_out_with_no_further_event(office):
+    office.queue("q", patienceSeconds=10)
+    office.submit("filler", "q", 3, count=4)
+    office.run()
+    office.submit("large", "q", 4, count=4)
+    office.run()
+    office.now += 20
+    office.run()
+    office.submit("small", "q", 1)
+    assert office.run() == []
+    office.end("large")
+    assert office.run() == ["small"]
