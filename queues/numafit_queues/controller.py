@@ -48,6 +48,7 @@ class Controller:
         self._is_new = self._is_behind = True
         self._is_stopping = False
         self._roomless: set[str] = set()
+        self._searches_from = 0.0
         self._stands = (0, 0), -math.inf
         """The serials on which the last whole round began, and until when its outcome holds for those."""
 
@@ -161,8 +162,11 @@ class Controller:
             for id_ in found.faulty:
                 self.runner.rest(id_)
                 ledger.touch([id_])
-        if changed := world.patience.review(found.blocked, now):
-            ledger.changed_queues |= changed
+        began = time.monotonic()
+        ledger.changed_queues |= world.patience.review(found.blocked, now, self._searches_from)
+        if (spent := time.monotonic() - began) > _STRETCH_SECONDS:
+            # A hundred queues may be due together, and each write of a release would wait for a search.
+            self._searches_from = now + 5 * spent
         if self._roomless:
             # Some have not been tried on the cluster as it is now.
             self._roomless = set()

@@ -72,9 +72,13 @@ class Patience:
         if not self.keeps(request):
             self._overtaken.add(request.reference.uid)
 
-    def review(self, blocked: Sequence[Blocked], now: float) -> set[str]:
-        """`blocked` has the queues in their fair order. Returns those for which anything has changed."""
-        has_searched = self._doubt_one(now)
+    def review(self, blocked: Sequence[Blocked], now: float, searches_from: float = 0.0) -> set[str]:
+        """`blocked` has the queues in their fair order. Returns those for which anything has changed.
+
+        It makes at most one search, and none before `searches_from`.
+        """
+        may_search = now >= searches_from
+        has_searched = may_search and self._doubt_one(now)
         firsts = {each.queue.name: self._continued(each, now) for each in blocked}
         self._searches_from = {first.uid: self._searches_from.get(first.uid, 0) for first in firsts.values()}
         self._overtaken &= {each.request.reference.uid for each in blocked if each.is_owed}
@@ -88,7 +92,7 @@ class Patience:
         for each in hopeful:
             name, first = each.queue.name, firsts[each.queue.name]
             due = self._next_search(each, first, keeps=name == keeper)
-            if due <= now and not has_searched:
+            if due <= now and may_search and not has_searched:
                 firsts[name], has_searched = self._search(each, first, now, keeps=name == keeper), True
             self.due = min(self.due, due)
         changed = {name for name in firsts.keys() | self.firsts if firsts.get(name) != self.firsts.get(name)}
@@ -96,7 +100,7 @@ class Patience:
             self.firsts[name].nodes or self.firsts[name].pressing for name in changed & self.firsts.keys()
         )
         # What is no longer kept may be of use to others.
-        self.due = now if was_kept else self.due
+        self.due = now if was_kept else max(self.due, searches_from)
         self._set(firsts)
         return changed
 

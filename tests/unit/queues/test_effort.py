@@ -89,3 +89,18 @@ async def test_a_round_is_made_only_after_a_change_that_bears_on_it(monkeypatch)
     assert makes_a_round()
     assert list(office.ledger.grants) == ["default/job"]
     subject.stand_down()
+
+
+def test_a_search_for_nodes_to_keep_can_be_put_off_and_is_then_due():
+    office = Office(1)
+    office.queue("q", patienceSeconds=10)
+    office.submit("filler", "q", 4, count=2)
+    office.submit("next", "q", 4)
+    office.run()
+    patience, now = office.world.patience, office.now + 20
+    one = Round(office.world, now)
+    assert not any(one.decisions())
+    patience.review(one.blocked, now, now + 2)
+    assert (patience.kept(), patience.due) == (set(), now + 2)
+    patience.review(one.blocked, now + 2, now + 2)
+    assert patience.kept() == {"n0"}
