@@ -7,8 +7,9 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 # The cluster tests mostly wait, so there are more workers than cores. They come first, being the longest.
 WORKERS ?= 3
+# With fewer garbage collections in Kubernetes' programs, a cluster test takes about a seventh less CPU.
 test: lint test-install
-	pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+	GOGC=400 pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	ruff check
