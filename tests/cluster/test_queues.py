@@ -108,7 +108,7 @@ def test_shares_follow_weights_and_a_waiting_job_has_no_pods(cluster):
     assert (metric("share", queue="heavy"), metric("share", queue="light")) == (0.75, 0.25)
     assert metric("used", queue="light", resource=GPU) == 4
     assert metric("jobs", queue="light", state="waiting") == 6
-    assert metric("releases_total", queue="heavy") == 8
+    assert sum(each.metric("releases_total", queue="heavy") for each in cluster.queue_controllers) == 8
 
 
 def test_a_job_that_fits_in_total_but_not_by_zone_waits_and_only_backfill_passes_it(cluster):
