@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,9 +32,7 @@ _SECOND_LOOK_SECONDS = (0.5, 2.0, 10.0)
 
 
 async def run(config: Config) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = endpoints.stop_signal()
     kubelet = podresources.Client(Path(config.kubelet.root_dir))
     async with (
         Client(Path(config.kubeconfig) if config.kubeconfig else None, user_agent="numafit-agent") as api,

@@ -1,6 +1,8 @@
-"""The endpoints that Kubernetes and Prometheus expect of a daemon: /healthz, /readyz and /metrics."""
+"""What Kubernetes and Prometheus expect of a daemon: /healthz, /readyz, /metrics, and an end on SIGTERM."""
 
+import asyncio
 import contextlib
+import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 import prometheus_client
@@ -9,6 +11,14 @@ from aiohttp import web
 from numafit import address
 from numafit.errors import NumafitError
 from numafit.text import printable
+
+
+def stop_signal() -> asyncio.Event:
+    """It is set by SIGTERM or SIGINT."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
 
 
 def application(

@@ -16,6 +16,10 @@ def timestamp(seconds: float | None = None) -> str:
     return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def shortened(message: str) -> str:
+    return printable(message)[:LONGEST_MESSAGE]
+
+
 def path(namespace: str) -> str:
     return f"/api/v1/namespaces/{quote(namespace, '')}/events"
 
@@ -30,7 +34,7 @@ def event(
         "involvedObject": about,
         "type": "Warning" if warning else "Normal",
         "reason": reason,
-        "message": printable(message)[:LONGEST_MESSAGE],
+        "message": shortened(message),
         "source": source,
         "firstTimestamp": now,
         "lastTimestamp": now,

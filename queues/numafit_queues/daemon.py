@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -25,9 +24,7 @@ _DRAINING_SECONDS = 3.0
 
 
 async def run(settings: Settings, kubeconfig: Path | None) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = endpoints.stop_signal()
     # Full collections would take much of the time in which thousands of jobs are listed.
     gc.set_threshold(50_000, 20, 100)
     async with Client(kubeconfig, user_agent="numafit-queues") as api:

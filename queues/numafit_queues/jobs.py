@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from numafit.errors import InputError
 from numafit.kube.meta import Metadata, Object
+from numafit.kube.mirror import Decoder, reduced
 from numafit.podspec import LabelSelector
 from numafit_queues import queue, templates
 from numafit_queues.config import JOB, Kind, PodSets
@@ -123,6 +124,10 @@ def of(kind: Kind, stored: Stored) -> Job:
         completions=_completions(document),
         succeeded=_at(document, "status.succeeded") or 0,
     )
+
+
+def decoder(kind: Kind) -> Decoder[Job]:
+    return reduced(Stored, lambda stored: of(kind, stored))
 
 
 def suspension(job: Job, *, suspended: bool, annotations: Mapping[str, str | None]) -> dict[str, Any]:

@@ -167,7 +167,7 @@ class Patience:
         """With `queues`, the jobs of all others are taken to stay."""
         keeps = self._ground.cache.keeps
         # Jobs that are starting will end too.
-        holds = [keep for each in keeps.by_namespace.values() for keep in each.values() if keep.is_for_job]
+        holds = [keep for keep in keeps if keep.is_for_job]
         view = survey.after_departures(self._ground.view())
         # Nobody is evicted, so only pods that end by themselves are worth waiting for.
         ending = [unit for unit in victims.passing(view, None) if not unit.pods[0].traits.restarts]

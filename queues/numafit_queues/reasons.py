@@ -15,6 +15,8 @@ from numafit_queues.requests import Request
 from numafit_queues.shares import Lack
 from numafit_queues.world import World
 
+_LATEST_SECONDS = 2**35
+
 
 class Code(enum.StrEnum):
     INVALID = "Invalid"
@@ -50,9 +52,14 @@ def aside(request: Request, queue: Queue | None, now: float) -> Reason | None:
     if request.is_paused:
         return Reason(Code.PAUSED, f"it has the annotation {jobs.PAUSED}")
     if request.not_before > now:
-        until = timestamp(min(request.not_before, 2**35))
+        until = stamp(request.not_before)
         return Reason(Code.BACK_OFF, f"its pods did not arrive in time; it is tried again after {until}")
     return None
+
+
+def stamp(seconds: float) -> str:
+    """For a time that a user can set to anything."""
+    return timestamp(min(seconds, _LATEST_SECONDS))
 
 
 def leaving_room(used: Mapping[str, int], first: Request) -> Counter[str]:

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from numafit import eligibility
 from numafit.kube.client import ApiError
-from numafit.kube.events import LONGEST_MESSAGE
-from numafit.text import printable
+from numafit.kube.events import shortened
 from numafit_queues import queue as queues
 from numafit_queues import reasons
 from numafit_queues.bookings import Booking
@@ -131,7 +130,7 @@ class Reporter:
             queues.summary(queue, used),
             sum(each.phase is not Phase.HELD for each in ledger.charged.get(queue.name, {}).values()),
             len(line),
-            _short(f"{first.title}: {judge.reason(first).text}") if first else "",
+            shortened(f"{first.title}: {judge.reason(first).text}") if first else "",
             self._world.patience.firsts.get(queue.name),
             self._rules,
         )
@@ -144,10 +143,10 @@ class Reporter:
             if booking.queue != name or entry is None or booking.id in ledger.grants:
                 continue
             if entry.phase is Phase.WAITING:
-                wanted = stored.Status(stored.PENDING, _short(judge.reason(entry.request).text))
+                wanted = stored.Status(stored.PENDING, shortened(judge.reason(entry.request).text))
             else:
                 lost = ", ".join(self._repairs.lost_nodes(booking.id))
-                message = _short(f"it waits for other room, having lost that on {lost}") if lost else None
+                message = shortened(f"it waits for other room, having lost that on {lost}") if lost else None
                 wanted = replace(booking.status, message=message)
             if wanted != booking.status:
                 found.append((booking, wanted))
@@ -175,7 +174,3 @@ class Reporter:
         if told:
             self._told[name] = told
         return news
-
-
-def _short(text: str) -> str:
-    return printable(text)[:LONGEST_MESSAGE]

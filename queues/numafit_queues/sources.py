@@ -1,7 +1,6 @@
 """The collections that a `World` is built from."""
 
 import asyncio
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +24,7 @@ class Sources:
             return Mirror(api, path, decode, label_selector=labels, on_change=on_change, on_sync=on_sync)
 
         def of_kind(kind: Kind) -> Mirror[jobs.Job]:
-            decode = reduced(jobs.Stored, functools.partial(jobs.of, kind))
-            return mirror(kind.path(), decode, ledger.on_job, queue.LABEL)
+            return mirror(kind.path(), jobs.decoder(kind), ledger.on_job, queue.LABEL)
 
         self._cluster = sources.Sources(
             api, world.cache, on_pod=world.on_pod, on_node=world.on_node, on_sync=on_sync

@@ -8,6 +8,7 @@ from fractions import Fraction
 from msgspec.structs import replace
 
 from numafit.eligibility import NodeFacts
+from numafit.kube.mirror import Stored
 from numafit_queues import shares
 from numafit_queues.defaults import LimitRange, PriorityClass, RuntimeClass
 from numafit_queues.ground import Ground
@@ -60,15 +61,16 @@ class World:
             self._on_change()
 
     def on_priority_class(self, old: PriorityClass | None, new: PriorityClass | None) -> None:
-        classes = self.ledger.defaults.priority_classes
-        classes.pop(old.metadata.name if old else "", None)
-        classes.update({new.metadata.name: new} if new else {})
-        self.ledger.outdate(self.ledger.entries)
+        self._on_class(self.ledger.defaults.priority_classes, old, new)
 
     def on_runtime_class(self, old: RuntimeClass | None, new: RuntimeClass | None) -> None:
-        classes = self.ledger.defaults.runtime_classes
-        classes.pop(old.metadata.name if old else "", None)
-        classes.update({new.metadata.name: new} if new else {})
+        self._on_class(self.ledger.defaults.runtime_classes, old, new)
+
+    def _on_class(self, classes: dict[str, Stored], old: Stored | None, new: Stored | None) -> None:
+        if old:
+            del classes[old.metadata.name]
+        if new:
+            classes[new.metadata.name] = new
         self.ledger.outdate(self.ledger.entries)
 
     def on_limit_range(self, old: LimitRange | None, new: LimitRange | None) -> None:
@@ -104,8 +106,6 @@ class World:
         return replace(view, names=self.ground.all_but(frozenset(closed))) if closed else view
 
     def place(self, request: Request, guests: Guests | None = None) -> Plan | None:
-        if self.ground.is_short(request):
-            return None
         return self.ground.place(request, self.view(request, guests), self.patience.keeps(request))
 
     def _node_changed(self, name: str) -> None:

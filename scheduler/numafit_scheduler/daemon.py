@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
@@ -24,9 +23,7 @@ _TIDYING_SECONDS = 30.0
 
 
 async def run(settings: Settings, kubeconfig: Path | None) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = endpoints.stop_signal()
     # A full collection of a large cluster's cache would stall a filter call for a tenth of a second.
     gc.set_threshold(50_000, 20, 100)
     async with Client(kubeconfig, user_agent="numafit-scheduler") as api:

@@ -66,11 +66,9 @@ class Extender:
         # A bind call has only names, and our own watch may not have shown the pod yet.
         self._filtered: OrderedDict[str, PodRecord] = OrderedDict()
         self._undecided: tuple[str, asyncio.Event] | None = None
-        self._standing_by = False
 
     def stand_down(self) -> None:
         """Drops all that was promised in this term. Another leader knows nothing of it."""
-        self._standing_by = True
         self.binder.stand_down()
         self.gangs.stand_down()
         self.cache.unreserve_all()
@@ -80,7 +78,6 @@ class Extender:
     def take_over(self, pods: Iterable[PodRecord]) -> None:
         """`pods` are all that exist. Whoever turned some of them down will not wake them."""
         self.stand_down()
-        self._standing_by = False
         self.gangs.take_over()
         for pod in pods:
             self._adopt(pod)
@@ -102,7 +99,7 @@ class Extender:
             self.waker.forget(old.uid)
             self._filtered.pop(old.uid, None)
         first_sight = new and not (old and old.uid == new.uid) and new.uid not in self._filtered
-        if new and first_sight and not self._standing_by:
+        if new and first_sight and not self.gangs.is_standby:
             self._adopt(new)
 
     async def filter(self, pod: Pod, names: Sequence[str]) -> Filtered:

@@ -1,12 +1,11 @@
 """For `numafit doctor`: jobs that wait for a queue or a controller that is not there."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from numafit.doctor.findings import Finding, unchecked
 from numafit.kube.client import ApiError, Client
-from numafit.kube.mirror import Mirror, reduced
+from numafit.kube.mirror import Mirror
 from numafit.text import quoted
 from numafit_queues import jobs
 from numafit_queues.config import JOB, Kind
@@ -61,7 +60,6 @@ def check(found: Iterable[Job], listed: Listing | None) -> Iterator[Finding]:
 
 
 async def _jobs(api: Client, kind: Kind) -> Iterable[Job]:
-    decode = reduced(jobs.Stored, functools.partial(jobs.of, kind))
-    mirror = Mirror(api, kind.path(), decode, label_selector=LABEL)
+    mirror = Mirror(api, kind.path(), jobs.decoder(kind), label_selector=LABEL)
     await mirror.list()
     return mirror.objects.values()

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from numafit.kube.events import timestamp
 from numafit_queues import crews, drawing
 from numafit_queues.bookings import Booking
 from numafit_queues.explain.look import NOT_RELEASED, Look
 from numafit_queues.explain.overview import rendered
 from numafit_queues.jobs import Job
 from numafit_queues.ledger import Entry, Phase
-from numafit_queues.reasons import Code, Reason
+from numafit_queues.reasons import Code, Reason, stamp
 from numafit_queues.requests import Request
 from numafit_queues.templates import PodSet
 from numafit_queues.world import World
@@ -33,7 +32,6 @@ NOT_CHECKED = (
 )
 # No change on the nodes would help these.
 _HOPELESS = (Code.INVALID, Code.NO_QUEUE, Code.NAMESPACE, Code.TOO_LARGE)
-_LATEST_SECONDS = 2**35
 
 
 class State(enum.StrEnum):
@@ -100,7 +98,7 @@ def of_job(look: Look, job: Job) -> Report:
     progress = replace(
         progress,
         timeouts=job.timeouts,
-        not_before=_stamp(job.not_before) if job.not_before > look.now else None,
+        not_before=stamp(job.not_before) if job.not_before > look.now else None,
         notes=(*progress.notes, *_about_pods(look, job, entry)),
     )
     warnings = _warnings(look.world, entry.request, job.pod_sets)
@@ -128,7 +126,7 @@ def _progress(look: Look, entry: Entry) -> Progress:
         within=f"{parent.namespace}/{parent.name}" if parent else None,
     )
     if entry.phase is Phase.WAITING:
-        deadline = _stamp(booking.deadline) if booking and booking.deadline else None
+        deadline = stamp(booking.deadline) if booking and booking.deadline else None
         return _waiting(look, request, replace(progress, expires_at=deadline))
     if booking is None:
         return progress
@@ -136,7 +134,7 @@ def _progress(look: Look, entry: Entry) -> Progress:
         return replace(progress, notes=(f"its place is no longer held; {NOT_RELEASED}",))
     return replace(
         progress,
-        expires_at=_stamp(booking.keep.expires),
+        expires_at=stamp(booking.keep.expires),
         places=_places({node: len(seats) for node, seats in booking.keep.seats.items()}, held=True),
         notes=tuple(filter(None, [booking.status.message])),
     )
@@ -221,7 +219,3 @@ def _warnings(world: World, request: Request, pod_sets: Sequence[PodSet]) -> Ite
     group, size = request.group, sum(each.count for each in pod_sets)
     if (least := max(group.minimum, sum(role.minimum for role in group.roles))) > size:
         yield f"its gang needs {least:,} pods at once and it has {size:,}, so by itself it can never start"
-
-
-def _stamp(seconds: float) -> str:
-    return timestamp(min(seconds, _LATEST_SECONDS))

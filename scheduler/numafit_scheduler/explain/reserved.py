@@ -17,7 +17,6 @@ from numafit_scheduler.objects import PodRecord
 from numafit_scheduler.reservations import guard
 from numafit_scheduler.reservations.gate import Gate
 from numafit_scheduler.reservations.guard import RESERVED, Guard
-from numafit_scheduler.reservations.keeps import Keeps
 
 NOT_CHECKED = "reservations, which you may not list in all namespaces"
 
@@ -51,14 +50,9 @@ def vacancies(cache: Cache, name: str) -> tuple[Vacancy, ...]:
     return tuple(found)
 
 
-@contextlib.contextmanager
-def set_aside(cache: Cache) -> Iterator[None]:
+def set_aside(cache: Cache) -> contextlib.AbstractContextManager[None]:
     """For asking what an empty cluster would take."""
-    keeps, cache.keeps = cache.keeps, Keeps()
-    try:
-        yield
-    finally:
-        cache.keeps = keeps
+    return cache.keeps.without(list(cache.keeps))
 
 
 class Access:

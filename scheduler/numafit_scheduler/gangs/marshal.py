@@ -62,7 +62,7 @@ class Marshal:
         self._waits: dict[Key, Wait] = {}
         self._attention: set[Key] = set()
         self._deflected: dict[str, tuple[PodRecord, frozenset[str]]] = {}
-        self._is_standby = False
+        self.is_standby = False
         self._stalled_at = -math.inf
         """When those behind a gang last waited for offers that did not come."""
         self._news = asyncio.Event()
@@ -79,10 +79,10 @@ class Marshal:
         self._steward.forget_all()
         for table in (self.holds, self._waits, self._deflected):
             table.clear()
-        self._is_standby, self._attention = True, set()
+        self.is_standby, self._attention = True, set()
 
     def take_over(self) -> None:
-        self._is_standby = False
+        self.is_standby = False
         self._attention = {*self.registry.members, *self.registry.lone}
         self._news.set()
 
@@ -150,7 +150,7 @@ class Marshal:
     def _on_group(self, key: Key) -> None:
         if wait := self._waits.get(key):
             wait.tried = None
-        if not self._is_standby and (key.source is not Source.POD or self._settings.preempt):
+        if not self.is_standby and (key.source is not Source.POD or self._settings.preempt):
             self._attention.add(key)
             self._news.set()
 

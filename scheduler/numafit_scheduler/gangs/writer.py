@@ -12,7 +12,6 @@ import msgspec
 from numafit.kube import events
 from numafit.kube.client import MERGE_PATCH, ApiError, Client
 from numafit.kube.events import timestamp as timestamp
-from numafit.text import printable
 from numafit_scheduler import waker
 from numafit_scheduler.binder import pod_path
 from numafit_scheduler.gangs import podgroups
@@ -106,7 +105,7 @@ class Writer:
         await self._send("PATCH", f"{podgroups.path_of(key)}/status", {"status": status})
 
     def tell(self, namespace: str, about: Owner, reason: str, message: str, *, warning: bool = False) -> None:
-        message = printable(message)[: events.LONGEST_MESSAGE]
+        message = events.shortened(message)
         log.info(message, extra={"reason": reason, "object": f"{about.kind} {namespace}/{about.name}"})
         involved = {"apiVersion": about.api_version, "kind": about.kind, "name": about.name, "uid": about.uid}
         source = {"component": "numafit-scheduler"}

@@ -92,6 +92,9 @@ class Keeps:
     def __bool__(self) -> bool:
         return bool(self.by_node)
 
+    def __iter__(self) -> Iterator[Keep]:
+        return (keep for each in self.by_namespace.values() for keep in each.values())
+
     def add(self, keep: Keep) -> None:
         for table, key in self._entries(keep):
             table.setdefault(key, {})[keep.uid] = keep

@@ -42,8 +42,7 @@ class Watch:
     def expire(self) -> None:
         """By our own clock, so that no room stays reserved because the queue controller is down."""
         now = time.time()
-        kept = (keep for each in self._cache.keeps.by_namespace.values() for keep in each.values())
-        for keep in [keep for keep in kept if keep.expires <= now]:
+        for keep in [keep for keep in self._cache.keeps if keep.expires <= now]:
             self._cache.on_keep(keep, None)
 
     def _on_keep(self, old: Keep | None, new: Keep | None) -> None:
